@@ -1,0 +1,109 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is instant."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Train language-model agents with asynchronous reinforcement learning, from one YAML file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config overrides, such as run.steps=50.")
+]
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("rlrollout"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    config: Annotated[str, typer.Argument(help="A YAML file, or a shipped experiment such as quickstart.")],
+    overrides: Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the run's last checkpoint, if it has one.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check everything, and print the resolved config.")
+    ] = False,
+) -> None:
+    """Train a model."""
+    from .terminal import reporting_errors
+    from .training import check_training, run_training
+
+    with reporting_errors():
+        (check_training if dry_run else run_training)(config, overrides or [], resume)
+
+
+@app.command("eval")
+def evaluate(
+    target: Annotated[
+        str | None, typer.Argument(help="A run, a checkpoint or a config. By default, the newest run.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    min_success: Annotated[
+        float | None, typer.Option(help="Exit 3 if the success rate, from 0 to 1, is lower.")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="TARGET", help="Compare with another model, task by task.")
+    ] = None,
+) -> None:
+    """Score a model on held-out tasks. For pass@k, add eval.samples=K."""
+    from .evaluating import run_evaluation
+    from .terminal import reporting_errors
+
+    if target and "=" in target and not Path(target).exists():
+        target, overrides = None, [target, *(overrides or [])]
+    with reporting_errors():
+        run_evaluation(target, overrides or [], as_json, min_success, against)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")]) -> None:
+    """Write a small project that trains as it is: a config, tasks and a reward function."""
+    from .scaffold import write_project
+    from .terminal import reporting_errors
+
+    with reporting_errors():
+        write_project(folder)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run or a checkpoint.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    dtype: Annotated[Precision, typer.Option(help="bfloat16 halves the size.")] = Precision.FLOAT32,
+) -> None:
+    """Write a folder that transformers loads as it is, with any adapter merged."""
+    from rlrollout.orchestrator.export import export
+
+    from .terminal import reporting_errors
+
+    with reporting_errors():
+        print(export(run, out, dtype=dtype.value))

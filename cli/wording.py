@@ -1,0 +1,57 @@
+"""Figures as short text."""
+
+from rlrollout.orchestrator.progress import Progress
+from rlrollout.types import Json
+
+
+def figure(value: float | None, spec: str = ".3f") -> str:
+    if value is not None and abs(value) >= 1000 and spec.endswith("f") and spec != ".0f":
+        spec = ".2g"
+    return "-" if value is None else format(value, spec)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
+    )
+
+
+def success(result: Json) -> str:
+    low, high = result["success_ci"]
+    return f"{result['success_rate']:.1%} (95% CI {low:.1%} to {high:.1%})"
+
+
+def throughput(steps: list[Json]) -> float | None:
+    return (
+        sum(step["tokens_sampled"] for step in steps) / sum(step["step_seconds"] for step in steps) if steps else None
+    )
+
+
+def activity(progress: Progress) -> str:
+    if progress.total:
+        return f"{progress.activity}: {progress.done} of {progress.total} episodes"
+    if progress.activity == "waiting for rollouts":
+        return f"{progress.activity}: {progress.groups_running} groups sampling or being scored, {progress.groups_ready} ready"
+    return progress.activity
+
+
+def step_line(metrics: Json, progress: Progress) -> str:
+    return (
+        f"step {metrics['step']}/{progress.steps}  reward {figure(metrics['reward_mean'])}"
+        f"  success {figure(metrics['success_rate'], '.0%')}  grad {metrics['grad_norm']:.3g}"
+        f"  useful {metrics['useful_group_share']:.0%}  truncated {figure(metrics['truncated_share'], '.0%')}"
+        f"  errors {metrics['episodes_failed']}  staleness {metrics['staleness_max']}"
+        f"  version {metrics['policy_version']}  queue {metrics['queue_depth']}"
+        f"  gap {figure(metrics['logprob_gap'], '.2g')}  {figure(throughput([metrics]), '.0f')} tok/s"
+        f"  {metrics['step_seconds']:.1f}s  {duration(progress.seconds_left)} left"
+    )
+
+
+def eval_line(result: Json) -> str:
+    return (
+        f"eval at step {result['step']}  success {success(result)}  reward {figure(result['reward_mean'])}"
+        f"  episodes {result['episodes']}  failed {result['failed']}"
+    )

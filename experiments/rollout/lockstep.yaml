@@ -1,0 +1,2 @@
+# Each batch is sampled by the weights that train on it, and a run repeats exactly.
+max_staleness: 0

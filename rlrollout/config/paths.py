@@ -1,0 +1,57 @@
+"""Makes the paths in a config absolute, each from the folder of whatever set it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from rlrollout.config.schema import Config
+from rlrollout.errors import InputError, nearest
+
+
+def absolute(path: str | Path, folder: Path = Path()) -> Path:
+    return Path(os.path.normpath(folder.absolute() / Path(path).expanduser()))
+
+
+def not_found(what: str, path: Path) -> InputError:
+    """An error for a path that is not there, with the nearest name at the first part that is wrong."""
+    wrong = next((part for part in (path, *path.parents) if part.parent.is_dir()), path)
+    match = nearest(wrong.name, (entry.name for entry in wrong.parent.iterdir()))
+    hint = f" Did you mean '{wrong.with_name(match) / path.relative_to(wrong)}'?" if match else ""
+    return InputError(f"{what}: '{path}' does not exist.{hint}")
+
+
+def require_file(what: str, path: Path) -> None:
+    if not path.exists():
+        raise not_found(what, path)
+    if path.is_dir():
+        raise InputError(f"{what}: '{path}' is a folder, not a file.")
+
+
+def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
+    def anchored(key: str, path: str | None) -> str | None:
+        return path and str(absolute(path, folder_of(key)))
+
+    def anchored_function(key: str, name: str) -> str:
+        file, _, function = name.rpartition(":")
+        return f"{anchored(key, file)}:{function}" if file else name
+
+    env = config.env
+    return (
+        config.replace("run", dir=config.run.dir and str(absolute(config.run.dir)))
+        .replace("model", name=_model_name(config.model.name, folder_of("model.name")))
+        .replace(
+            "env",
+            path=anchored("env.path", env.path),
+            eval_path=anchored("env.eval_path", env.eval_path),
+            reward=[
+                reward.model_copy(update={"name": anchored_function(f"env.reward.{index}.name", reward.name)})
+                for index, reward in enumerate(env.reward)
+            ],
+        )
+    )
+
+
+def _model_name(name: str, folder: Path) -> str:
+    path = absolute(name, folder)
+    is_path = path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1
+    return str(path) if is_path else name

@@ -1,0 +1,163 @@
+"""Every config key, with its type, limits and default."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+Count = Annotated[int, Field(ge=0)]
+PositiveCount = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+LossName = Literal["default", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"]
+AdvantageScale = Literal["none", "group", "batch"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        # Pydantic would read `steps: yes` as 1.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key does not take true or false")
+        return value
+
+
+class RunConfig(Section):
+    dir: Name | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    steps: PositiveCount = 100
+
+
+class LoraConfig(Section):
+    rank: PositiveCount = 16
+    alpha: Positive | None = None
+    targets: Annotated[list[Name], Field(min_length=1)] | None = None
+
+
+class ModelConfig(Section):
+    name: Name
+    lora: LoraConfig | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: bool = True
+    template_args: dict[str, Any] = {}
+
+
+class RewardConfig(Section):
+    name: Name
+    weight: float = 1.0
+    args: dict[str, Any] = {}
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+def reward_entries(value: Any) -> list[Any]:
+    """One reward or several, each a name or a mapping, as a list of mappings."""
+    entries = value if isinstance(value, list) else [value]
+    return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+class DatasetConfig(Section):
+    kind: Literal["dataset"] = "dataset"
+    path: Name
+    eval_path: Name | None = None
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    system: str | None = None
+    reward: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="exact_match")]
+    success_reward: Name | None = None
+    success_threshold: float = 0.99
+    failure_reward: float | None = None
+    reward_timeout: Positive = 60.0
+    reward_workers: PositiveCount = 4
+
+    _list_rewards = field_validator("reward", mode="before")(reward_entries)
+
+
+class RolloutConfig(Section):
+    group_size: Annotated[int, Field(ge=2, le=4096)] = 8
+    groups_per_step: Annotated[int, Field(ge=1, le=65536)] = 4
+    max_new_tokens: PositiveCount = 256
+    max_turns: PositiveCount = 1
+    temperature: Positive = 1.0
+    max_staleness: Count = 1
+    sync_interval: PositiveCount = 1
+    max_refills: Count | None = None
+    max_fruitless_groups: PositiveCount = 64
+    max_failed_groups: PositiveCount = 16
+    overlong_tokens: Count = 0
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.sync_interval > self.max_staleness + 1:
+            raise ValueError(
+                f"rollout.sync_interval={self.sync_interval} publishes weights too rarely for "
+                f"rollout.max_staleness={self.max_staleness}. Lower sync_interval to {self.max_staleness + 1}, "
+                f"or raise max_staleness to {self.sync_interval - 1}"
+            )
+        if self.overlong_tokens > self.max_new_tokens:
+            raise ValueError("rollout.overlong_tokens cannot be more than rollout.max_new_tokens")
+        return self
+
+
+class SamplerConfig(Section):
+    max_batch: PositiveCount = 256
+    cache_tokens: PositiveCount | None = None
+
+
+class LearnerConfig(Section):
+    lr: Positive | None = None
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Count = 0
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    epochs: PositiveCount = 1
+    micro_batch_tokens: PositiveCount | None = None
+    loss: LossName = "default"
+    advantage_scale: AdvantageScale | None = None
+    clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
+    clip_high: Positive | None = None
+    max_ratio: Annotated[float, Field(ge=1)] = 5.0
+    max_probability_shift: Positive = 0.3
+    m2_budget: Positive = 0.04
+    kl_coef: NonNegative = 0.0
+    mask_truncated: bool = False
+
+
+class CheckpointConfig(Section):
+    every: Count = 10
+    keep: PositiveCount = 3
+
+
+class EvalConfig(Section):
+    every: Count = 20
+    tasks: Count = 64
+    samples: PositiveCount = 1
+    temperature: NonNegative | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("eval.samples above 1 needs eval.temperature above 0: greedy replies are all the same")
+        return self
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    model: ModelConfig
+    env: DatasetConfig
+    rollout: RolloutConfig = RolloutConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    learner: LearnerConfig = LearnerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+
+    def replace(self, section: str, **values: Any) -> Self:
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

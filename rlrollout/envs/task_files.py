@@ -1,0 +1,148 @@
+"""Reads a task file into rows, each with the place where it stands."""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+from rlrollout.config.paths import require_file
+from rlrollout.errors import InputError, nearest, suggest
+
+Rows = Iterator[tuple[str, Any]]
+
+MAX_ROW_CHARACTERS = 1 << 24
+_TITLE_LINES = 20  # how far down a table's header may stand
+
+
+class TypedNumber(float):
+    """A JSON number that prints as it was typed, so that an answer of 1.10 does not become 1.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def read_rows(key: str, path: Path) -> Rows:
+    require_file(key, path)
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise InputError(
+            f"{key}: cannot tell the format of '{path.name}' from its ending. {suggest(path.suffix, _READERS)}"
+        )
+    try:
+        yield from reader(path)
+    except UnicodeDecodeError:
+        raise InputError(f"{path.name} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8' in Excel).") from None
+    except OSError as error:
+        raise InputError(f"{key}: cannot read '{path}': {error}") from None
+
+
+def _open(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig", newline="")
+
+
+_decode_json = json.JSONDecoder(parse_float=TypedNumber).decode
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return _decode_json(text)
+    except json.JSONDecodeError as error:
+        place = f"{path.name} line {first_line + error.lineno - 1}"
+        raise InputError(f"{place}: not valid JSON at column {error.colno}: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path.name} line {first_line}: a value is too large or nested too deeply.") from None
+
+
+def _jsonl_rows(path: Path) -> Rows:
+    with _open(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
+            if len(line) == MAX_ROW_CHARACTERS:
+                raise InputError(f"{path.name} line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters.")
+            if line.strip():
+                yield f"{path.name} line {number}", _parse_json(line.rstrip(), path, number)
+
+
+def _json_rows(path: Path) -> Rows:
+    with _open(path) as file:
+        rows = _parse_json(file.read(), path, 1)
+    if not isinstance(rows, list):
+        raise InputError(f'{path.name}: expected a list of tasks, such as [{{"prompt": "...", "answer": "..."}}].')
+    return ((f"{path.name} item {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _parquet_rows(path: Path) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
+        yield from ((f"{path.name} row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path.name} is not a readable Parquet file: {error}") from None
+
+
+def _table_rows(path: Path) -> Rows:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with _open(path) as file:
+        line, delimiter, header = _find_header(file, path)
+        reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
+        start = line + 1
+        try:
+            for cells in reader:
+                place, start = f"{path.name} line {start}", line + reader.line_num + 1
+                if any(cell.strip() for cell in cells):
+                    yield place, _label_cells(place, header, cells, delimiter)
+        except csv.Error as error:
+            raise InputError(
+                f"{path.name} line {start}: a quote is misplaced or never closed ({error}). "
+                "Put the whole cell in double quotes, and double each quote inside it."
+            ) from None
+
+
+def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str]]:
+    """The header is the first line with a `prompt` cell, and the delimiter is the one that gives it that cell."""
+    seen = []
+    for number, line in enumerate(islice(file, _TITLE_LINES), 1):
+        delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+        readings = [
+            (d, [c.strip() for c in next(csv.reader([line], delimiter=d, skipinitialspace=True))]) for d in delimiters
+        ]
+        seen += max((cells for _, cells in readings), key=len)
+        for delimiter, header in readings:
+            if "prompt" in map(str.lower, header):
+                if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
+                    raise InputError(f"{path.name} line {number}: two columns are called '{repeated[0]}'.")
+                return number, delimiter, header
+    match = nearest("prompt", seen)
+    hint = f"Is '{match}' meant to be it?" if match else f"The file starts with {seen[:4]}."
+    raise InputError(f"{path.name} line 1: no column is called 'prompt'. {hint}")
+
+
+def _label_cells(place: str, header: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
+    named = max(index for index, name in enumerate(header, 1) if name)
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+        raise InputError(
+            f"{place}: {len(cells)} cells, but the header has {named}. "
+            f"A cell that holds {delimiter!r} or a line break needs double quotes around it."
+        )
+    return {name: cell.replace("\r\n", "\n") for name, cell in zip(header, cells, strict=False) if name}
+
+
+_READERS: dict[str, Callable[[Path], Rows]] = {
+    ".jsonl": _jsonl_rows,
+    ".ndjson": _jsonl_rows,
+    ".json": _json_rows,
+    ".csv": _table_rows,
+    ".tsv": _table_rows,
+    ".parquet": _parquet_rows,
+}

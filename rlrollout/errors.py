@@ -1,0 +1,38 @@
+"""Errors that a user can act on. Anything else that is raised is a bug."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RlrolloutError(Exception):
+    exit_code = 1
+
+
+class InputError(RlrolloutError):
+    """A mistake in a command, a config or a file."""
+
+    exit_code = 2
+
+
+class RunError(RlrolloutError):
+    """The input was valid, but the work could not go on."""
+
+
+def nearest(name: str, choices: Iterable[str]) -> str | None:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or else lists the valid ones."""
+    names = sorted(choices)
+    if match := nearest(name, names):
+        return f"Did you mean '{match}'?"
+    return f"Choose from: {', '.join(names[:30])}." if names else ""
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, RlrolloutError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,151 @@
+"""Trains the policy on one batch of groups at a time."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rlrollout.config.schema import Config
+from rlrollout.learner.advantages import advantages
+from rlrollout.learner.losses import LOSSES, Tokens, kl_estimate
+from rlrollout.learner.optimizer import MasterOptimizer, default_rate, scheduled_share
+from rlrollout.learner.packing import PackedTree, Sample, split_by_budget
+from rlrollout.model.loading import add_adapter, cast_weights, load_module, restore_weights, save_weights
+from rlrollout.model.network import Network
+from rlrollout.types import Episode, Group, Json
+
+
+@dataclass
+class MicroBatch:
+    """A packed tree, and a value for each of its sampled tokens."""
+
+    tree: PackedTree
+    sampled: Tensor
+    advantages: Tensor
+    episodes: Tensor
+    weights: Tensor
+    fresh: Tensor  # the whole context was sampled by the weights being trained
+    old: Tensor | None = None
+    reference: Tensor | None = None
+
+
+class Learner:
+    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+        self.version = 0
+        self._config, self._loss = config, LOSSES[config.learner.loss]
+        model = config.model
+        module = load_module(model.name, dtype if model.lora else torch.float32).requires_grad_(True)
+        self.rate = config.learner.lr or default_rate(module.num_parameters(), model.lora is not None)
+        if model.lora:
+            add_adapter(module, model.lora, model.name, config.run.seed)
+        self.network = Network(module.to(device))
+        self.optimizer = MasterOptimizer(self.network.trainable(), dtype, config.learner)
+        cast_weights(module, dtype)
+        self._reference = self.network.snapshot() if config.learner.kl_coef else None
+        self._budget = config.learner.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
+
+    def train(self, groups: list[Group]) -> Json | None:
+        """One step, and its metrics. None means that the gradient was not finite, and nothing changed."""
+        config = self._config.learner
+        rate = self.rate * scheduled_share(config, self.version + 1, self._config.run.steps)
+        batches = self.pack(groups)
+        epochs = []
+        for _ in range(config.epochs):
+            metrics = self.backward(batches)
+            metrics["grad_norm"] = self.optimizer.update(rate)
+            if not math.isfinite(metrics["grad_norm"]):
+                break
+            epochs.append(metrics)
+        if not epochs:
+            return None
+        self.version += 1
+        gaps = torch.cat([(b.old - b.sampled)[b.fresh].abs() for b in batches if b.old is not None])
+        return {
+            **{key: sum(epoch[key] for epoch in epochs) / len(epochs) for key in epochs[0]},
+            "logprob_gap": float(gaps.mean()) if len(gaps) else None,
+            "lr": rate,
+            "updates": len(epochs),
+            "tokens_trained": sum(len(batch.sampled) for batch in batches),
+            "tokens_packed": sum(batch.tree.size for batch in batches),
+        }
+
+    def pack(self, groups: list[Group]) -> list[MicroBatch]:
+        config, rollout = self._config.learner, self._config.rollout
+        by_group = advantages([group.rewards for group in groups], config.advantage_scale or self._loss.advantage_scale)
+        episodes = [episode for group in groups for episode in group.scored]
+        gains = [gain for group in by_group for gain in group]
+        if config.mask_truncated:
+            gains = [0.0 if episode.truncated else gain for episode, gain in zip(episodes, gains, strict=True)]
+        samples = [Sample.of(episode) for episode in episodes]
+        lengths = [len(sample.positions) for sample in samples]
+        weights = self._loss.episode_weights(lengths, rollout.max_new_tokens)
+        fresh = [episode.policy_version == self.version for episode in episodes]
+
+        def micro_batch(indices: list[int]) -> MicroBatch:
+            owners = torch.repeat_interleave(self._tensor([lengths[index] for index in indices]))
+            return MicroBatch(
+                tree=PackedTree([samples[index] for index in indices], self.network),
+                sampled=self._tensor([logprob for index in indices for logprob in samples[index].logprobs]),
+                advantages=self._tensor(gains)[indices][owners],
+                episodes=owners,
+                weights=self._tensor(weights)[indices][owners],
+                fresh=self._tensor(fresh)[indices][owners],
+            )
+
+        return [micro_batch(indices) for indices in split_by_budget(samples, self._budget)]
+
+    def backward(self, batches: list[MicroBatch]) -> dict[str, float]:
+        """Adds the whole batch's gradient to the optimiser's."""
+        config = self._config.learner
+        limits = self._loss.limits(config)
+        totals = dict.fromkeys(["loss", "kl"] if self._reference else ["loss"], 0.0)
+        for batch, mask in zip(batches, self._batch_masks(batches), strict=True):
+            if self._reference and batch.reference is None:
+                batch.reference = self._score(batch.tree, self._reference)
+            logprobs = batch.tree.logprobs(self.network, self._config.rollout.temperature)
+            if batch.old is None:
+                batch.old = logprobs.detach()
+            tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages, batch.episodes)
+            objective = self._loss.objective(tokens, limits) * mask
+            if batch.reference is not None:
+                kl = kl_estimate(logprobs, batch.reference)
+                objective = objective - config.kl_coef * kl
+                totals["kl"] += float(kl.detach().sum()) / sum(len(each.sampled) for each in batches)
+            loss = -(objective * batch.weights).sum()
+            loss.backward()
+            totals["loss"] += float(loss.detach())
+        return totals
+
+    def gap(self, episode: Episode) -> float:
+        """The mean absolute difference between this learner's log-probs and those that the episode records."""
+        sample = Sample.of(episode)
+        logprobs = self._score(PackedTree([sample], self.network), self.network)
+        return float((logprobs - self._tensor(sample.logprobs)).abs().mean())
+
+    def save(self, folder: Path) -> None:
+        save_weights(self.network.module, self.optimizer.masters, folder)
+        self.optimizer.save(folder)
+
+    def restore(self, folder: Path, version: int) -> None:
+        restore_weights(self.optimizer.masters, folder)
+        self.optimizer.refresh_working_copies()
+        self.optimizer.restore(folder)
+        self.version = version
+
+    def _batch_masks(self, batches: list[MicroBatch]) -> list[Tensor] | list[float]:
+        if self._loss.batch_mask is None:
+            return [1.0] * len(batches)
+        # The mask ranks the tokens of the whole batch, which takes a forward pass of its own.
+        log_ratios = torch.cat([self._score(batch.tree, self.network) - batch.sampled for batch in batches])
+        gains = torch.cat([batch.advantages for batch in batches])
+        mask = self._loss.batch_mask(log_ratios, gains, self._config.learner.m2_budget)
+        return list(mask.split([len(batch.sampled) for batch in batches]))
+
+    @torch.no_grad()
+    def _score(self, tree: PackedTree, network: Network) -> Tensor:
+        return tree.logprobs(network, self._config.rollout.temperature)
+
+    def _tensor(self, values: list[float] | list[int] | list[bool]) -> Tensor:
+        return torch.tensor(values, device=self.network.device)

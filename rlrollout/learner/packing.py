@@ -1,0 +1,82 @@
+"""Packs episodes into prefix trees under a token budget."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlrollout.model.layout import Layout
+from rlrollout.model.logprobs import LogitTransform, token_logprobs
+from rlrollout.model.network import Network
+from rlrollout.model.prefix_tree import Node, Span, common_length, cut
+from rlrollout.types import Episode
+
+
+@dataclass
+class Sample:
+    tokens: list[int]
+    positions: list[int]  # of the sampled tokens, the only ones that carry loss
+    logprobs: list[float]
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        sample = cls([], [], [])
+        for turn in episode.turns:
+            sample.tokens += turn.prompt_ids
+            sample.positions += range(len(sample.tokens), len(sample.tokens) + len(turn.completion_ids))
+            sample.tokens += turn.completion_ids
+            sample.logprobs += turn.logprobs
+        return sample
+
+    @property
+    def inputs(self) -> list[int]:
+        return self.tokens[: self.positions[-1]]
+
+
+def split_by_budget(samples: list[Sample], budget: int) -> list[list[int]]:
+    """Indices of the samples of each micro-batch. A sample is never cut: one over the budget goes alone."""
+    order = sorted(range(len(samples)), key=lambda index: samples[index].tokens)
+    inputs = [samples[index].inputs for index in order]
+    # In sorted order, a sequence shares the most with the one before it.
+    added = [len(inputs[0]), *(len(after) - common_length(before, after) for before, after in pairwise(inputs))]
+    even_share = sum(added) / math.ceil(sum(added) / budget) + max(map(len, inputs))
+    parts: list[list[int]] = []
+    size = 0
+    for index, tokens, new in zip(order, inputs, added, strict=True):
+        if parts and size + new <= min(budget, even_share):
+            parts[-1].append(index)
+            size += new
+        else:
+            parts.append([index])
+            size = len(tokens)
+    return parts
+
+
+class PackedTree:
+    def __init__(self, samples: list[Sample], network: Network) -> None:
+        root = Node()
+        ends = [root.match(sample.inputs).extend(sample.inputs) for sample in samples]
+        spans, self.size = [], 0
+        for node in root.descendants():
+            node.slots = np.arange(self.size, self.size + len(node.tokens))
+            spans.append(Span(node, 0, len(node.tokens)))
+            self.size += len(node.tokens)
+        self._layout = Layout(cut(spans, network.tile_tokens), network.device)
+
+        predictions = []  # pairs of the row whose output predicts a sampled token, and that token
+        for sample, end in zip(samples, ends, strict=True):
+            rows, positions = np.concatenate([node.slots for node in end.path()]), np.array(sample.positions)
+            predictions.append(np.stack([rows[positions - 1], np.array(sample.tokens)[positions]]))
+        distinct, repeats = np.unique(np.concatenate(predictions, axis=1), axis=1, return_inverse=True)
+        self._rows, self._targets = torch.from_numpy(distinct).to(network.device)
+        self._repeats = torch.from_numpy(repeats.reshape(-1)).to(network.device)
+
+    def logprobs(self, network: Network, temperature: float) -> Tensor:
+        """Of every sampled token, in the order of the samples."""
+        hidden = network.hidden_states(self._layout).index_select(0, self._rows)
+        transform = LogitTransform(network.softcap, temperature)
+        return token_logprobs(hidden, network.head.weight, self._targets, transform).index_select(0, self._repeats)

@@ -1,0 +1,121 @@
+"""Lays the tokens of a prefix tree out for one forward pass, so that attention follows the tree.
+
+Tokens come in tiles of neighbours. A tile attends to the union of its tokens' ancestors, under a mask, and tiles of
+like size are padded into one batch. The cost follows the tree's depth, not its size.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rlrollout.model.prefix_tree import Indices, Node, Span
+
+_KEY_ROUNDING = 32  # each new shape costs the matrix library a kernel
+_FREE_PADDING = 4096  # query-key pairs that cost about as much as one more batch of tiles
+
+
+class _Tile(NamedTuple):
+    rows: Indices
+    query_positions: Indices
+    slots: Indices
+    key_positions: Indices
+    related: NDArray[np.bool_]  # [queries, keys]: the key's node lies on the query's path
+
+
+@dataclass
+class TileBatch:
+    rows: Tensor  # [tiles, queries]
+    slots: Tensor  # [tiles, keys]
+    query_positions: Tensor
+    key_positions: Tensor
+    related: Tensor  # [tiles, queries, keys]
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Additive, [tiles, queries, keys]."""
+        if window not in self._masks:
+            queries, keys = self.query_positions[:, :, None], self.key_positions[:, None, :]
+            visible = self.related & (keys <= queries)
+            if window is not None:
+                visible &= keys > queries - window
+            self._masks[window] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+        return self._masks[window]
+
+
+class Layout:
+    def __init__(self, tiles: list[list[Span]], device: torch.device) -> None:
+        built, row = [], 0
+        for spans in tiles:
+            built.append(_build_tile(spans, row))
+            row += len(built[-1].rows)
+        spans = [span for tile in tiles for span in tile]
+        self.tokens = torch.tensor([t for node, first, last in spans for t in node.tokens[first:last]], device=device)
+        self.slots = _join([node.slots[first:last] for node, first, last in spans], device)
+        self.positions = _join([tile.query_positions for tile in built], device)
+
+        self.batches: list[TileBatch] = []
+        output_rows, offset = np.empty(row, np.int64), 0
+        for batch in _batch_by_size(built, max_pairs=1 << (18 if device.type == "cpu" else 24)):
+            self.batches.append(_pad(batch, device))
+            for tile in batch:
+                output_rows[tile.rows] = offset + np.arange(len(tile.rows))
+                offset += self.batches[-1].rows.shape[1]
+        self.output_rows = torch.from_numpy(output_rows).to(device)  # of each token, in the batches' joined outputs
+        self.pairs = sum(batch.related.numel() for batch in self.batches)
+
+
+def _join(arrays: list[Indices], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+
+def _build_tile(spans: list[Span], first_row: int) -> _Tile:
+    needed: dict[Node, int] = {}
+    paths = [span.node.path() for span in spans]
+    for span, path in zip(spans, paths, strict=True):
+        for node in path:
+            needed[node] = max(needed.get(node, 0), span.last if node is span.node else len(node.tokens))
+    column = {node: index for index, node in enumerate(needed)}
+    on_path = np.zeros((len(spans), len(needed)), np.bool_)
+    for index, path in enumerate(paths):
+        on_path[index, [column[node] for node in path]] = True
+    query_counts, key_counts = [last - first for _, first, last in spans], list(needed.values())
+    return _Tile(
+        rows=np.arange(first_row, first_row + sum(query_counts)),
+        query_positions=np.concatenate([np.arange(n.start + first, n.start + last) for n, first, last in spans]),
+        slots=np.concatenate([node.slots[:count] for node, count in needed.items()]),
+        key_positions=np.concatenate([np.arange(node.start, node.start + count) for node, count in needed.items()]),
+        related=on_path.repeat(key_counts, axis=1).repeat(query_counts, axis=0),
+    )
+
+
+def _batch_by_size(tiles: list[_Tile], max_pairs: int) -> list[list[_Tile]]:
+    batches: list[list[_Tile]] = []
+    queries = keys = pairs = 0
+    for tile in sorted(tiles, key=lambda tile: (len(tile.rows).bit_length(), len(tile.slots))):
+        queries, keys, pairs = max(queries, len(tile.rows)), max(keys, len(tile.slots)), pairs + tile.related.size
+        if batches and (len(batches[-1]) + 1) * queries * keys <= min(max_pairs, 1.3 * pairs + _FREE_PADDING):
+            batches[-1].append(tile)
+        else:
+            batches.append([tile])
+            (queries, keys), pairs = tile.related.shape, tile.related.size
+    return batches
+
+
+def _pad(tiles: list[_Tile], device: torch.device) -> TileBatch:
+    queries = max(len(tile.rows) for tile in tiles)
+    keys = -(-max(len(tile.slots) for tile in tiles) // _KEY_ROUNDING) * _KEY_ROUNDING
+    rows, query_positions = np.zeros((2, len(tiles), queries), np.int64)
+    slots, key_positions = np.zeros((2, len(tiles), keys), np.int64)
+    related = np.zeros((len(tiles), queries, keys), np.bool_)
+    for index, tile in enumerate(tiles):
+        height, width = tile.related.shape
+        rows[index, :height], query_positions[index, :height] = tile.rows, tile.query_positions
+        slots[index] = tile.slots[0]  # padding must point at numbers: a mask does not hide NaN
+        slots[index, :width], key_positions[index, :width] = tile.slots, tile.key_positions
+        related[index, :height, :width] = tile.related
+    arrays = (rows, slots, query_positions, key_positions, related)
+    return TileBatch(*(torch.from_numpy(array).to(device) for array in arrays))  # type: ignore[arg-type]

@@ -1,0 +1,44 @@
+"""A `transformers` model, run on prefix trees."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlrollout.model.attention import ATTENTION_NAME, KeyValueStore
+from rlrollout.model.layout import Layout
+
+
+class Network:
+    def __init__(self, module: Any) -> None:
+        module.set_attn_implementation(ATTENTION_NAME)
+        self.module = module.eval()  # dropout would make the learner disagree with the sampler
+        self.device: torch.device = module.device
+        self.softcap: float | None = getattr(module.config, "final_logit_softcapping", None)
+        self.tile_tokens = 64 if self.device.type == "cpu" else 256
+
+    @property
+    def head(self) -> nn.Linear:
+        head: nn.Linear = self.module.get_output_embeddings()
+        return head
+
+    def hidden_states(self, layout: Layout, store: KeyValueStore | None = None) -> Tensor:
+        """The output layer's input for each token of the layout."""
+        output = self.module.base_model(
+            input_ids=layout.tokens[None],
+            position_ids=layout.positions[None],
+            use_cache=False,
+            tree_layout=layout,
+            tree_store=store,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def snapshot(self) -> "Network":
+        """A copy that training leaves alone. It shares the weights that are frozen."""
+        frozen = {id(weight): weight for weight in self.module.parameters() if not weight.requires_grad}
+        return Network(copy.deepcopy(self.module, frozen).requires_grad_(False))

@@ -1,0 +1,121 @@
+"""Plays held-out tasks, during a run or for `rlrollout eval`."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rlrollout.config.loading import load_config
+from rlrollout.config.paths import absolute
+from rlrollout.config.schema import Config
+from rlrollout.envs.tasks import prompt_key
+from rlrollout.errors import InputError
+from rlrollout.model.source import check_model
+from rlrollout.orchestrator.plan import with_model_checkpoint
+from rlrollout.orchestrator.progress import Progress
+from rlrollout.orchestrator.scores import compare, summarise
+from rlrollout.orchestrator.startup import load_chat, open_environment
+from rlrollout.store.discovery import RUNS, find_checkpoint, runs_newest_first
+from rlrollout.store.run_folder import RunFolder
+from rlrollout.types import Group, Json, Sampling, Stream, Task
+
+if TYPE_CHECKING:
+    from rlrollout.rollout.worker import RolloutWorker
+
+logger = logging.getLogger(__name__)
+
+
+async def play_held_out(config: Config, worker: "RolloutWorker", tasks: list[Task], progress: Progress) -> list[Group]:
+    settings = config.eval
+    default_temperature = config.rollout.temperature if settings.samples > 1 else 0.0
+    temperature = default_temperature if settings.temperature is None else settings.temperature
+    sampling = Sampling(Stream.EVALUATION, temperature, config.rollout.max_new_tokens)
+    groups = [Group.of(index, task, settings.samples) for index, task in enumerate(tasks[: settings.tasks])]
+    waiting = iter(groups)
+
+    async def play_some() -> None:
+        for group in waiting:
+            await worker.play(group, sampling)
+            progress.done += len(group.episodes)
+
+    progress.begin("evaluating", len(groups) * settings.samples)
+    await asyncio.gather(*(play_some() for _ in range(min(len(groups), config.sampler.max_batch))))
+    return groups
+
+
+@dataclass
+class Target:
+    name: str
+    config: Config
+    step: int = 0
+    run: RunFolder | None = None
+
+
+def find_target(name: str | Path | None, overrides: Sequence[str]) -> Target:
+    """A run, a checkpoint, a config, or with no name the newest run."""
+    if name is None:
+        runs = runs_newest_first()
+        if not runs:
+            raise InputError(f"There is no run under '{RUNS.absolute()}'. Name a run, a checkpoint or a config.")
+        name = runs[0].path
+    if found := find_checkpoint(absolute(name)):
+        run, checkpoint = found
+        if any(override.lstrip("+").startswith(("model.name=", "model=")) for override in overrides):
+            raise InputError(f"'{name}' has weights of its own. To score another model, name the run's config.yaml.")
+        config = load_config(run.config_file, overrides).replace("model", name=str(checkpoint.path))
+        return Target(str(checkpoint.path), config, checkpoint.step, run)
+    if absolute(name).is_dir() and (absolute(name) / "config.json").exists():
+        raise InputError(f"'{name}' is a model, which has no tasks. Run: rlrollout eval CONFIG model.name={name}")
+    config = with_model_checkpoint(load_config(name, overrides))
+    found = find_checkpoint(Path(config.model.name)) if Path(config.model.name).is_absolute() else None
+    return Target(str(name), config, *((found[1].step, found[0]) if found else ()))
+
+
+async def evaluate_target(target: Target, against: Target | None, progress: Progress) -> Json:
+    """`against` gives only its model: both play the tasks of `target`, under its settings."""
+    config, targets = target.config, [target, *filter(None, [against])]
+    if not config.eval.tasks:
+        raise InputError(
+            "eval.tasks is 0, so nothing is held out. Add eval.tasks=64 env.eval_path=FILE to the command."
+        )
+    async with AsyncExitStack() as stack:
+        environment, task_sets = await open_environment(config, stack)
+        tasks = task_sets.held_out if config.env.eval_path else _never_trained(task_sets.held_out, targets)
+        for each in targets:
+            await asyncio.to_thread(check_model, each.config.model.name)
+        environment.trainer_state.global_step = target.step
+        played = []
+        for each in targets:
+            own = config.model_copy(update={"model": each.config.model})
+            chat = await load_chat(own, environment, tasks[: config.eval.tasks], progress)
+            from rlrollout.orchestrator.placement import place_sampler
+            from rlrollout.rollout.worker import RolloutWorker
+
+            async with AsyncExitStack() as model_stack:
+                worker = RolloutWorker(own, environment, chat, await place_sampler(own, chat, each.step, model_stack))
+                progress.model_ready = True
+                played.append(await play_held_out(own, worker, tasks, progress))
+                del worker
+    results = [
+        {"target": each.name, "step": each.step, **summarise(groups)}
+        for each, groups in zip(targets, played, strict=True)
+    ]
+    return results[0] | ({"against": results[1] | compare(*played)} if against else {})
+
+
+def _never_trained(tasks: list[Task], targets: list[Target]) -> list[Task]:
+    """A changed task file or share moves the split, and a run must not be scored on what it has seen."""
+    trained = set().union(*(target.run.prompt_keys() for target in targets if target.run))
+    unseen = [task for task in tasks if prompt_key(task) not in trained]
+    if not unseen:
+        raise InputError(
+            "The run was trained on every task that would be held out. Give others with env.eval_path=FILE."
+        )
+    if len(unseen) < len(tasks):
+        logger.warning(
+            f"{len(tasks) - len(unseen)} held-out tasks were among the run's training tasks, and are left out."
+        )
+    return unseen

@@ -1,0 +1,37 @@
+"""Writes a checkpoint as a plain `transformers` model folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from rlrollout.config.paths import absolute, not_found
+from rlrollout.errors import InputError, RunError, describe
+from rlrollout.store.discovery import find_checkpoint
+
+
+def export(run: str | Path, out: str | Path, *, dtype: Literal["float32", "bfloat16"] = "float32") -> Path:
+    """Any adapter is merged. bfloat16 halves the size, and rounds away the smallest of the learned changes."""
+    source, destination = absolute(run), absolute(out)
+    if not source.exists():
+        raise not_found("Run", source)
+    found = find_checkpoint(source)
+    if found is None:
+        raise InputError(f"'{run}' is neither a run nor one of its checkpoints.")
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise InputError(f"'{out}' exists already. Name a new or empty folder.")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write to '{out}': {error.strerror}.") from None
+    try:
+        from rlrollout.model.loading import write_model_folder
+
+        write_model_folder(str(found[1].path), scratch / "model", dtype)
+        (scratch / "model").replace(destination)
+    except OSError as error:
+        raise RunError(f"Cannot write to '{out}'. {describe(error)}") from error
+    finally:
+        shutil.rmtree(scratch)
+    return destination

@@ -1,0 +1,238 @@
+"""The one training loop. Lock-step training is this loop at `max_staleness: 0`."""
+
+import asyncio
+import inspect
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rlrollout.config.loading import dump_config
+from rlrollout.curriculum.uniform import UniformCurriculum
+from rlrollout.envs.dataset import DatasetEnvironment
+from rlrollout.envs.tasks import TaskSets, prompt_key
+from rlrollout.errors import RunError, describe
+from rlrollout.model.chat import Chat
+from rlrollout.orchestrator.collector import Collector
+from rlrollout.orchestrator.evaluation import play_held_out
+from rlrollout.orchestrator.health import Mastered
+from rlrollout.orchestrator.metrics import step_metrics
+from rlrollout.orchestrator.placement import Placement
+from rlrollout.orchestrator.plan import Plan, ResumePoint
+from rlrollout.orchestrator.progress import Progress
+from rlrollout.orchestrator.scores import summarise
+from rlrollout.orchestrator.stopping import Stopped, unless_stopped
+from rlrollout.rollout.worker import RolloutWorker
+from rlrollout.types import Group, Json, Sampling, Stream
+
+logger = logging.getLogger(__name__)
+
+_PROBE_EVERY = 10  # steps without a measured sampler-learner gap
+_PROBE_TOKENS = 8
+
+
+@dataclass
+class Parts:
+    environment: DatasetEnvironment
+    tasks: TaskSets
+    fingerprint: str
+    chat: Chat
+    placement: Placement
+
+
+class Orchestrator:
+    def __init__(
+        self,
+        plan: Plan,
+        parts: Parts,
+        progress: Progress,
+        stop: asyncio.Event,
+        callbacks: list[Callable[[int], object]],
+    ) -> None:
+        self._learner, self._sampler = parts.placement.learner, parts.placement.sampler
+        self.config = config = plan.config.replace("learner", lr=self._learner.rate)
+        self.parts, self.folder = parts, plan.folder
+        self._plan, self._progress, self._stop, self._callbacks = plan, progress, stop, callbacks
+        self.worker = RolloutWorker(config, parts.environment, parts.chat, self._sampler)
+        sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
+        curriculum = UniformCurriculum(parts.tasks.train, config.run.seed)
+        self.collector = Collector(config, curriculum, partial(self.worker.play, sampling=sampling), progress)
+        self._last_gap_step = self._learner.version
+        self._began = self._last_step_time = time.monotonic()
+
+    @property
+    def _step(self) -> int:
+        return self._learner.version
+
+    async def begin(self, resumed: ResumePoint | None) -> None:
+        if resumed:
+            self.collector.restore(resumed.state["collector"], keep_ready=resumed.same_rollouts)
+            await self.parts.environment.check_tasks(self.collector.curriculum.added)
+            logger.info(f"Resuming from {resumed.checkpoint.path}")
+        details = {"name": self._plan.name, "source": self._plan.source}
+        keys = map(prompt_key, self.parts.tasks.train + self.collector.curriculum.added)
+        step = resumed.checkpoint.step if resumed else None
+        await asyncio.to_thread(self.folder.begin, details, dump_config(self.config), keys, step)
+        self.folder.write_summary(self._summary("running"))
+        progress = self._progress
+        progress.folder, progress.steps, progress.evals = self.folder.path, self.config.run.steps, self.folder.evals()
+        progress.step = progress.policy_version = self._step
+        progress.model_ready = True
+
+    async def run(self) -> Json:
+        """Trains until the run ends, saves whatever the ending, and returns the summary or raises the failure."""
+        status, failure = "completed", None
+        try:
+            await self._train()
+        except Stopped:
+            status = "stopped"
+        except Mastered:
+            status = "mastered"
+        except Exception as error:
+            status, failure = "failed", error
+        await self.collector.halt()
+        try:
+            await self._save()
+            await self._publish()
+            if status != "stopped":
+                await self._evaluate()
+        except Stopped:
+            status = "failed" if failure else "stopped"
+        except Exception as error:
+            status, failure = "failed", failure or error
+        self.folder.log_leftovers(self.collector.leftovers())
+        summary = self._summary(status, failure and describe(failure))
+        self.folder.write_summary(summary)
+        self._progress.begin(status)
+        if failure:
+            raise failure
+        return summary
+
+    async def _train(self) -> None:
+        config = self.config
+        if self._step == 0 or self._due(config.eval.every):
+            await self._evaluate()
+        self._last_step_time = time.monotonic()
+        while self._step < config.run.steps:
+            self._update_trainer_state()
+            self._progress.begin("waiting for rollouts")
+            batch = await unless_stopped(self.collector.next_batch(self._step, self._sampler.version), self._stop)
+            if not await self._take_step(batch):
+                continue
+            if self._due(config.checkpoint.every):
+                await self._save()
+            if self._due(config.eval.every):
+                await self._evaluate()
+
+    async def _take_step(self, batch: list[Group]) -> bool:
+        self._progress.begin("learning")
+        began = time.monotonic()
+        learned = await self.parts.placement.on_learner(self._learner.train, batch)
+        self.collector.settle_batch(None if learned else "the gradient was not finite")
+        self.collector.health.observe_update(applied=learned is not None)
+        if learned is None:
+            return False
+        learned["learn_seconds"] = time.monotonic() - began
+        try:
+            if self._due(self.config.rollout.sync_interval):
+                await self._publish()
+            await self._check_gap(learned, batch[0])
+        finally:
+            await self._log_step(batch, learned)
+        return True
+
+    async def _log_step(self, batch: list[Group], learned: Json) -> None:
+        groups, now = self.collector.report(), time.monotonic()
+        metrics = {
+            "step": self._step,
+            "policy_version": self._step,
+            **step_metrics(groups, batch, self._step - 1),
+            **learned,
+            "queue_depth": self.collector.queue_depth,
+            "step_seconds": now - self._last_step_time,
+        }
+        self._last_step_time = now
+        await asyncio.to_thread(self.folder.log_step, metrics, groups)
+        self._progress.step = self._step
+        self._progress.metrics.append(metrics)
+
+    async def _publish(self) -> None:
+        if self._sampler.version == self._step:
+            return
+        await self.parts.placement.publish()
+        self._progress.policy_version = self._step
+        for callback in list(self._callbacks):
+            self._progress.begin("waiting for a weight-sync callback")
+            await asyncio.to_thread(_call_back, callback, self._step)
+
+    async def _check_gap(self, learned: Json, group: Group) -> None:
+        overdue = self._step - self._last_gap_step >= _PROBE_EVERY
+        if learned["logprob_gap"] is None and overdue and self._sampler.version == self._step:
+            probe = Group.of(self._step, group.task, 1)
+            await self.worker.reply(probe, Sampling(Stream.PROBE, self.config.rollout.temperature, _PROBE_TOKENS))
+            learned["logprob_gap"] = await self.parts.placement.on_learner(self._learner.gap, probe.episodes[0])
+        if learned["logprob_gap"] is not None:
+            self._last_gap_step = self._step
+        self.collector.health.observe_gap(learned["logprob_gap"])
+
+    async def _evaluate(self) -> None:
+        """The learner waits meanwhile, so every reply comes from this step's weights."""
+        held_out, evals = self.parts.tasks.held_out, self._progress.evals
+        if not held_out or (evals and evals[-1]["step"] == self._step):
+            return
+        await self._publish()
+        self._update_trainer_state()
+        groups = await unless_stopped(play_held_out(self.config, self.worker, held_out, self._progress), self._stop)
+        await self._sampler.forget_prefixes()  # so that training is the same to the last bit without evals
+        for group in groups:
+            self.collector.health.observe_failures(group)
+        result = {"step": self._step, **summarise(groups)}
+        self.folder.log_eval(result)
+        evals.append(result)
+
+    async def _save(self) -> None:
+        def write_tensors(folder: Path) -> None:
+            self._learner.save(folder)
+            self.parts.chat.save(folder)
+
+        self._progress.begin("saving a checkpoint")
+        state = {
+            "config": self.config.model_dump(),
+            "tasks": self.parts.fingerprint,
+            "collector": self.collector.state(),
+        }
+        save = partial(self.folder.checkpoints.save, self._step, state, write_tensors, self.config.checkpoint.keep)
+        try:
+            await asyncio.to_thread(save)
+        except Exception as error:
+            raise RunError(f"Cannot save a checkpoint in '{self.folder.path}'. {describe(error)}") from error
+
+    def _due(self, every: int) -> bool:
+        return every > 0 and self._step % every == 0
+
+    def _update_trainer_state(self) -> None:
+        state = self.parts.environment.trainer_state
+        state.global_step, state.epoch = self._step, self.collector.curriculum.epochs
+
+    def _summary(self, status: str, reason: str | None = None) -> Json:
+        evals = self._progress.evals
+        return {
+            "status": status,
+            "reason": reason,
+            "run_dir": str(self.folder.path),
+            "step": self._step,
+            "seconds": time.monotonic() - self._began,
+            "episodes": self.collector.counts(),
+            "first_eval": evals[0] if evals else None,
+            "last_eval": evals[-1] if evals else None,
+        }
+
+
+def _call_back(callback: Callable[[int], object], version: int) -> None:
+    try:
+        if inspect.iscoroutine(result := callback(version)):
+            asyncio.run(result)
+    except Exception as error:
+        raise RunError(f"A weight-sync callback raised {describe(error)}") from error

@@ -1,0 +1,77 @@
+"""Builds the sampler and the learner in this process, and gives each a thread."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rlrollout.config.schema import Config
+from rlrollout.learner.learner import Learner
+from rlrollout.model.chat import Chat
+from rlrollout.model.device import choose_device, choose_dtype
+from rlrollout.model.loading import load_module
+from rlrollout.model.network import Network
+from rlrollout.sampler.engine import Engine
+from rlrollout.sampler.local import LocalSampler
+from rlrollout.store.checkpoints import Checkpoint
+
+Result = TypeVar("Result")
+
+
+async def _run_on(thread: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
+    return await asyncio.wrap_future(thread.submit(function, *arguments))
+
+
+@dataclass
+class Placement:
+    learner: Learner
+    sampler: LocalSampler
+    _learner_thread: ThreadPoolExecutor
+
+    async def on_learner(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await _run_on(self._learner_thread, function, *arguments)
+
+    async def publish(self) -> None:
+        await self.sampler.load_weights(self.learner.network.trainable(), self.learner.version)
+
+
+def _thread(name: str, stack: AsyncExitStack) -> ThreadPoolExecutor:
+    thread = ThreadPoolExecutor(1, name)
+    stack.callback(thread.shutdown, wait=False, cancel_futures=True)
+    return thread
+
+
+async def _start_sampler(
+    config: Config,
+    chat: Chat,
+    network: Callable[[], Network],
+    version: int,
+    thread: ThreadPoolExecutor,
+    stack: AsyncExitStack,
+) -> LocalSampler:
+    engine = await _run_on(thread, lambda: Engine(network(), config.sampler, chat.stop_ids, version))
+    sampler = LocalSampler(engine, thread)
+    stack.push_async_callback(sampler.close)
+    return sampler
+
+
+async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack) -> Placement:
+    thread = _thread("learner", stack)
+    device = await _run_on(thread, choose_device, config.model)
+    learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device)))
+    if checkpoint:
+        await _run_on(thread, learner.restore, checkpoint.path, checkpoint.step)
+    # On a CPU the two take turns with all the cores, which beats fighting over them.
+    sampler_thread = thread if device.type == "cpu" else _thread("sampler", stack)
+    sampler = await _start_sampler(config, chat, learner.network.snapshot, learner.version, sampler_thread, stack)
+    return Placement(learner, sampler, thread)
+
+
+async def place_sampler(config: Config, chat: Chat, version: int, stack: AsyncExitStack) -> LocalSampler:
+    def network() -> Network:
+        device = choose_device(config.model)
+        return Network(load_module(config.model.name, choose_dtype(config.model, device), merge=False).to(device))
+
+    return await _start_sampler(config, chat, network, version, _thread("sampler", stack), stack)

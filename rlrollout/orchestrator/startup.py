@@ -1,0 +1,40 @@
+"""The stages before a first token, cheapest first, so that a mistake is reported before anything slow."""
+
+import asyncio
+import importlib
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from rlrollout.config.schema import Config
+from rlrollout.envs.dataset import DatasetEnvironment
+from rlrollout.envs.tasks import TaskSets
+from rlrollout.model.source import check_model
+from rlrollout.orchestrator.progress import Progress
+from rlrollout.types import Task
+
+if TYPE_CHECKING:
+    from rlrollout.model.chat import Chat
+
+
+async def open_environment(config: Config, stack: AsyncExitStack) -> tuple[DatasetEnvironment, TaskSets]:
+    environment = DatasetEnvironment(config)
+    stack.push_async_callback(environment.close)
+    return environment, await environment.load_tasks()
+
+
+async def load_chat(config: Config, environment: DatasetEnvironment, tasks: list[Task], progress: Progress) -> "Chat":
+    """Also pays for importing torch, off the event loop."""
+
+    def load() -> "Chat":
+        check_model(config.model.name)
+        importlib.import_module("rlrollout.orchestrator.placement")
+        from rlrollout.model.chat import Chat
+        from rlrollout.rollout.worker import check_prompts
+
+        chat = Chat(config.model)
+        check_prompts(chat, tasks)
+        environment.use_tokens_of(chat)
+        return chat
+
+    progress.begin(f"loading {config.model.name}")
+    return await asyncio.to_thread(load)

@@ -1,0 +1,89 @@
+"""One decode step at a time: choose tokens to compute, run the model, draw the next tokens."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rlrollout.config.schema import SamplerConfig
+from rlrollout.errors import RunError
+from rlrollout.model.device import free_bytes
+from rlrollout.model.layout import Layout
+from rlrollout.model.logprobs import LogitTransform
+from rlrollout.model.network import Network
+from rlrollout.model.prefix_tree import cut
+from rlrollout.sampler.key_values import KeyValuePool, bytes_per_token
+from rlrollout.sampler.packed_linear import pack_linear_layers
+from rlrollout.sampler.prefix_cache import PrefixCache
+from rlrollout.sampler.scheduler import Scheduler, Sequence
+
+_TILES_PER_PASS = 32
+_CACHE_SHARE_OF_FREE_MEMORY = 0.25
+
+
+class Engine:
+    """Owns `network`, and changes its layers. Call it from one thread."""
+
+    def __init__(self, network: Network, config: SamplerConfig, stop_ids: frozenset[int], version: int = 0) -> None:
+        self.version = version
+        self._network = network
+        module = network.module
+        affordable = free_bytes(network.device) * _CACHE_SHARE_OF_FREE_MEMORY
+        capacity = config.cache_tokens or int(affordable / bytes_per_token(module.config, network.head.weight.dtype))
+        self.scheduler = Scheduler(PrefixCache(capacity), config.max_batch, stop_ids)
+        self._pool = KeyValuePool(capacity)
+        # A tied output layer goes by the embedding's name, and must change with it.
+        first_names = {id(weight): name for name, weight in module.named_parameters()}
+        self._source_names = {
+            name: first_names[id(weight)] for name, weight in module.named_parameters(remove_duplicate=False)
+        }
+        self._packed = pack_linear_layers(module)
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
+        assert weights.keys() <= self._source_names.keys()
+        for name, source in self._source_names.items():
+            if source not in weights:
+                continue
+            if name in self._packed:
+                self._packed[name].load(weights[source])
+            else:
+                self._network.module.get_parameter(name).copy_(weights[source])
+        self.version = version
+        self.scheduler.cache.retire()
+
+    @torch.inference_mode()
+    def step(self) -> list[Sequence]:
+        """Gives each running sequence one more token, and returns those that ended."""
+        scheduler, network = self.scheduler, self._network
+        prompt_tiles = cut(scheduler.admit(), network.tile_tokens)
+        if not scheduler.running:
+            return []
+        self._pool.reserve(scheduler.cache.extent)
+        while len(prompt_tiles) > _TILES_PER_PASS:
+            network.hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device), self._pool)
+            del prompt_tiles[:_TILES_PER_PASS]
+        hidden = network.hidden_states(Layout(prompt_tiles + scheduler.decode_tiles(), network.device), self._pool)
+        logits = LogitTransform(network.softcap)(network.head(hidden[-len(scheduler.running) :]))
+        tokens, logprobs = _draw(logits, scheduler.running)
+        if not all(map(math.isfinite, logprobs)):
+            raise RunError("The model's output is not finite. If training led here, lower learner.lr.")
+        return scheduler.record(tokens, logprobs, self.version)
+
+
+def _draw(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[float]]:
+    """Inverts each row's distribution at the sequence's own random number, so no sequence affects another."""
+    temperatures = [sequence.request.temperature for sequence in sequences]
+    if any(temperature not in (0, 1) for temperature in temperatures):
+        logits /= logits.new_tensor([temperature or 1 for temperature in temperatures])[:, None]
+    probabilities = logits.softmax(-1)
+    if any(temperatures):
+        cumulative = probabilities.cumsum(-1)
+        shares = logits.new_tensor([1 - sequence.random.random() for sequence in sequences])[:, None]
+        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
+    else:
+        tokens = logits.new_zeros(len(logits), 1, dtype=torch.long)
+    if greedy := [row for row, temperature in enumerate(temperatures) if not temperature]:
+        tokens[greedy] = logits[greedy].max(-1, keepdim=True).indices
+    return tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist()

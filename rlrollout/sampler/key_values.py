@@ -1,0 +1,37 @@
+"""The tensors behind the prefix cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class KeyValuePool:
+    """Each layer's keys and values by slot. It grows with use, so a small job takes little memory."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._size = 0
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def reserve(self, slots: int) -> None:
+        if slots > self._size:
+            self._size = min(self._capacity, max(slots, 2 * self._size))
+            for layer, (keys, values) in self._layers.items():
+                self._layers[layer] = self._allocate(keys), self._allocate(values)
+                self._layers[layer][0][: len(keys)], self._layers[layer][1][: len(values)] = keys, values
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            self._layers[layer] = self._allocate(keys), self._allocate(values)
+        all_keys, all_values = self._layers[layer]
+        return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        return like.new_empty(self._size, *like.shape[1:])
+
+
+def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(2 * config.num_hidden_layers * heads * width * dtype.itemsize)

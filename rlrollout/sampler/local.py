@@ -1,0 +1,72 @@
+"""The engine as a `Policy`: requests come from the event loop, and decode steps run on another thread."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
+
+from torch import Tensor
+
+from rlrollout.sampler.engine import Engine
+from rlrollout.sampler.scheduler import Sequence
+from rlrollout.types import Completion, Request
+
+
+class LocalSampler:
+    def __init__(self, engine: Engine, thread: Executor) -> None:
+        """`thread` runs one job at a time, so a weight swap always falls between two decode steps."""
+        self._engine, self._thread = engine, thread
+        self._arrivals: list[Sequence] = []
+        self._futures: dict[Sequence, asyncio.Future[Completion]] = {}
+        self._decoding: asyncio.Task[None] | None = None
+        self._failure: Exception | None = None
+
+    @property
+    def version(self) -> int:
+        return self._engine.version
+
+    async def generate(self, request: Request) -> Completion:
+        if self._failure:
+            raise self._failure
+        sequence = Sequence(request)
+        self._arrivals.append(sequence)
+        future = self._futures[sequence] = asyncio.get_running_loop().create_future()
+        if self._decoding is None or self._decoding.done():
+            self._decoding = asyncio.create_task(self._decode())
+        try:
+            return await future
+        finally:
+            sequence.cancelled = True
+            del self._futures[sequence]
+
+    async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
+        """Copies `weights`; the caller may change them again once this returns."""
+        await asyncio.wrap_future(self._thread.submit(self._engine.load_weights, weights, version))
+
+    async def forget_prefixes(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._engine.scheduler.cache.retire))
+
+    async def close(self) -> None:
+        for future in self._futures.values():
+            future.cancel()
+        if self._decoding:
+            with suppress(asyncio.CancelledError):
+                await self._decoding
+
+    async def _decode(self) -> None:
+        try:
+            while self._futures:
+                arrivals, self._arrivals = self._arrivals, []
+                for sequence in await asyncio.wrap_future(self._thread.submit(self._step, arrivals)):
+                    if (future := self._futures.get(sequence)) and not future.done():
+                        future.set_result(sequence.completion)
+                await asyncio.sleep(0)  # lets those who were answered leave, or ask again in time for the next step
+        except Exception as error:
+            self._failure = error
+            for future in self._futures.values():
+                if not future.done():
+                    future.set_exception(error)
+
+    def _step(self, arrivals: list[Sequence]) -> list[Sequence]:
+        self._engine.scheduler.waiting.extend(arrivals)
+        return self._engine.step()

@@ -1,0 +1,88 @@
+"""Decides which tokens each decode step computes. No tensors here."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from rlrollout.errors import RunError
+from rlrollout.model.prefix_tree import Node, Span, cut
+from rlrollout.sampler.prefix_cache import PrefixCache
+from rlrollout.types import Completion, Request
+
+_SEQUENCES_PER_TILE = 8
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    completion: Completion = field(default_factory=Completion)
+    leaf: Node = field(default_factory=Node)
+    cancelled: bool = False
+
+    def __post_init__(self) -> None:
+        self.random = np.random.default_rng(self.request.seed)
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, max_batch: int, stop_ids: frozenset[int]) -> None:
+        self.cache, self._max_batch, self._stop_ids = cache, max_batch, stop_ids
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def admit(self) -> list[Span]:
+        """Starts waiting sequences in order while they fit, and returns the prompt tokens that nobody has computed."""
+        self._remove([sequence for sequence in self.running if sequence.cancelled])
+        already_running = len(self.running)
+        while self.waiting and len(self.running) < self._max_batch:
+            sequence = self.waiting[0]
+            if not sequence.cancelled:
+                leaf = self.cache.acquire(sequence.request.prompt_ids, sequence.request.max_new_tokens)
+                if leaf is None:
+                    self._require_progress(sequence.request)
+                    break
+                sequence.leaf = leaf
+                self.running.append(sequence)
+            self.waiting.popleft()
+        spans = []
+        for sequence in self.running[already_running:]:
+            for node in sequence.leaf.path():
+                if not node.computed:
+                    node.computed = True
+                    spans.append(Span(node, 0, len(node.tokens)))
+        return spans
+
+    def decode_tiles(self) -> list[list[Span]]:
+        """Each running sequence's newest token, in order. Neighbours with one prompt read its keys once."""
+        newest = [Span(s.leaf, len(s.leaf.tokens) - 1, len(s.leaf.tokens)) for s in self.running]
+        siblings = groupby(newest, key=lambda span: span.node.parent)
+        return [tile for _, spans in siblings for tile in cut(list(spans), _SEQUENCES_PER_TILE)]
+
+    def record(self, tokens: list[int], logprobs: list[float], version: int) -> list[Sequence]:
+        """Appends a token to each running sequence, and returns those that ended."""
+        ended = []
+        for sequence, token, logprob in zip(self.running, tokens, logprobs, strict=True):
+            completion = sequence.completion
+            completion.ids.append(token)
+            completion.logprobs.append(logprob)
+            completion.versions.append(version)
+            if token in self._stop_ids or len(completion.ids) == sequence.request.max_new_tokens:
+                completion.truncated = token not in self._stop_ids
+                ended.append(sequence)
+            else:
+                sequence.leaf.tokens.append(token)
+        self._remove(ended)
+        return ended
+
+    def _remove(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self.running.remove(sequence)
+            self.cache.release(sequence.leaf)
+
+    def _require_progress(self, request: Request) -> None:
+        if not self.running:
+            raise RunError(
+                f"A prompt of {len(request.prompt_ids)} tokens and a reply of {request.max_new_tokens} do not fit a "
+                f"cache of {self.cache.capacity}. Raise sampler.cache_tokens or lower rollout.max_new_tokens."
+            )

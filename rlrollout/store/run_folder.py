@@ -1,0 +1,104 @@
+"""The files of one run."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rlrollout.errors import InputError
+from rlrollout.store.checkpoints import Checkpoints
+from rlrollout.store.files import append_line, read_json, read_lines, to_line, write_atomically, write_lines
+from rlrollout.types import Group, Json
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "run.json"
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._metrics, self._evals, self._summary = path / "metrics.jsonl", path / "evals.jsonl", path / "summary.json"
+        self._episodes = path / "episodes"
+        self._leftovers = self._episodes / "unfinished-step.jsonl"
+        self._prompt_keys = path / "training-prompts.txt"
+        self._lock = FileLock(path / _LOCK, timeout=0, thread_local=False)
+
+    def exists(self) -> bool:
+        return (self.path / _MANIFEST).is_file()
+
+    def is_vacant(self) -> bool:
+        ours = (_LOCK, f".{_MANIFEST}.partial")
+        return not self.path.exists() or (
+            self.path.is_dir() and all(entry.name in ours for entry in self.path.iterdir())
+        )
+
+    def manifest(self) -> Json:
+        manifest = read_json(self.path / _MANIFEST)
+        if manifest.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"'{self.path}' has run format {manifest.get('format_version')}, and this release reads "
+                f"format {FORMAT_VERSION}. Upgrade rlrollout."
+            )
+        return manifest
+
+    def claim(self) -> None:
+        """Makes this process the folder's only writer, until `release` or its end."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is writing the run in '{self.path}'.") from None
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to '{self.path}': {error.strerror}.") from None
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def begin(self, details: Json, config_yaml: str, prompt_keys: Iterable[str], step: int | None) -> None:
+        """Readies the folder for the steps after the checkpoint at `step`, or for a first step if there is none."""
+        manifest = {"format_version": FORMAT_VERSION, "started": time.time(), **details}
+        write_atomically(self.path / _MANIFEST, to_line(manifest))
+        write_atomically(self.config_file, config_yaml)
+        write_atomically(self._prompt_keys, "".join(f"{key}\n" for key in prompt_keys))
+        self._episodes.mkdir(exist_ok=True)
+        self._leftovers.unlink(missing_ok=True)  # the checkpoint holds them too
+        kept = -1 if step is None else step
+        for log in (self._metrics, self._evals):
+            write_lines(log, (record for record in read_lines(log) if record["step"] <= kept))
+        for file in self._episodes.glob("step-*.jsonl"):
+            if int(file.stem.removeprefix("step-")) > kept:
+                file.unlink()
+
+    def log_step(self, metrics: Json, groups: list[Group]) -> None:
+        write_lines(self._episodes / f"step-{metrics['step']:06d}.jsonl", _episode_records(groups, metrics["step"]))
+        append_line(self._metrics, metrics)
+
+    def log_leftovers(self, groups: list[Group]) -> None:
+        if groups:
+            write_lines(self._leftovers, _episode_records(groups, None))
+
+    def log_eval(self, result: Json) -> None:
+        append_line(self._evals, result)
+
+    def evals(self) -> list[Json]:
+        return read_lines(self._evals)
+
+    def write_summary(self, summary: Json) -> None:
+        write_atomically(self._summary, to_line({"format_version": FORMAT_VERSION, **summary}))
+
+    def add_prompt_keys(self, keys: Iterable[str]) -> None:
+        with self._prompt_keys.open("a", encoding="utf-8") as file:
+            file.writelines(f"{key}\n" for key in keys)
+
+    def prompt_keys(self) -> set[str]:
+        """A hash of each prompt that the run could train on."""
+        return set(self._prompt_keys.read_text(encoding="utf-8").split())
+
+
+def _episode_records(groups: list[Group], step: int | None) -> list[Json]:
+    return [{"step": step, **episode.to_json()} for group in groups for episode in group.episodes]

@@ -1,0 +1,153 @@
+"""The records that pass between the parts of a run."""
+
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any, Literal, Protocol, Self
+
+Json = dict[str, Any]
+Message = dict[str, Any]
+Status = Literal["pending", "trained", "filtered", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    prompt: str | list[Message]
+    system: str | None = None
+    columns: Json = field(default_factory=dict)
+
+    @property
+    def messages(self) -> list[Message]:
+        messages = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        if self.system and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.system}, *messages]
+        return messages
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+
+class Stream(IntEnum):
+    """Keeps the random numbers of one purpose apart from another's."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    REQUESTED = 2
+    PROBE = 3
+
+
+@dataclass(frozen=True)
+class Sampling:
+    stream: Stream
+    temperature: float
+    max_new_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_ids: list[int]
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    seed: tuple[int, ...]  # names the request's own random stream
+
+
+@dataclass(slots=True)
+class Completion:
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    truncated: bool = False
+
+
+class Policy(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+
+@dataclass
+class Turn:
+    prompt: str
+    text: str
+    prompt_ids: list[int]  # what this turn added to the context before the reply
+    completion_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+
+
+@dataclass
+class Episode:
+    task_id: str
+    group: int
+    member: int
+    turns: list[Turn] = field(default_factory=list)
+    reward: float | None = None  # None until scored, and for good if scoring failed
+    success: bool = False
+    truncated: bool = False
+    status: Status = "pending"
+    reason: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    extra: Json = field(default_factory=dict)
+
+    @property
+    def policy_version(self) -> int | None:
+        """The oldest version that sampled any of its tokens."""
+        return next((turn.versions[0] for turn in self.turns if turn.versions), None)
+
+    @property
+    def text(self) -> str:
+        """The last reply."""
+        return self.turns[-1].text if self.turns else ""
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.completion_ids) for turn in self.turns)
+
+    def fail(self, reason: str) -> None:
+        self.status, self.reason, self.reward, self.success = "failed", reason, None, False
+
+    def to_json(self) -> Json:
+        return {"policy_version": self.policy_version, **vars(self), "turns": [vars(turn) for turn in self.turns]}
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        stored = {key: value for key, value in record.items() if key != "policy_version"}
+        return cls(**stored | {"turns": [Turn(**turn) for turn in record["turns"]]})
+
+
+@dataclass(slots=True)
+class Group:
+    """Episodes of one task, whose rewards are compared with each other."""
+
+    id: int
+    task: Task
+    episodes: list[Episode]
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.reward is not None]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    @property
+    def useful(self) -> bool:
+        return len(set(self.rewards)) > 1
+
+    def settle(self, status: Status, reason: str | None = None) -> None:
+        for episode in self.scored:
+            episode.status, episode.reason = status, reason
+
+    @classmethod
+    def of(cls, group_id: int, task: Task, size: int) -> Self:
+        return cls(group_id, task, [Episode(task.id, group_id, member) for member in range(size)])
+
+    def to_json(self) -> Json:
+        return {
+            "id": self.id,
+            "task": self.task.to_json(),
+            "episodes": [episode.to_json() for episode in self.episodes],
+        }
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        return cls(record["id"], Task(**record["task"]), [Episode.from_json(each) for each in record["episodes"]])
