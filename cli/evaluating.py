@@ -48,10 +48,8 @@ def _report(result: Json) -> str:
             *_rows("against", other),
             ("", ""),
             ("difference", f"{100 * other['difference']:+.1f} points (95% CI {low:+.1f} to {high:+.1f})"),
-            (
-                "tasks",
-                f"{other['wins']} better, {other['losses']} worse, {other['ties']} the same (p = {other['p_value']:.2g})",
-            ),
+            ("tasks", f"{other['wins']} better, {other['losses']} worse, {other['ties']} the same"),
+            ("sign test", f"p = {other['p_value']:.2g}"),
         ]
     return "\n".join(f"{label:<12}{value}".rstrip() for label, value in rows)
 

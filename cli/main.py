@@ -79,7 +79,8 @@ def evaluate(
     from .terminal import reporting_errors
 
     if target and "=" in target and not Path(target).exists():
-        target, overrides = None, [target, *(overrides or [])]
+        overrides = [target, *(overrides or [])]
+        target = None
     with reporting_errors():
         run_evaluation(target, overrides or [], as_json, min_success, against)
 

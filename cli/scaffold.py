@@ -4,7 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from rlrollout.config.loading import experiments_folder
+from rlrollout.config.paths import experiments_folder
 from rlrollout.errors import InputError
 
 from .terminal import printable

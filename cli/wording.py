@@ -34,7 +34,8 @@ def activity(progress: Progress) -> str:
     if progress.total:
         return f"{progress.activity}: {progress.done} of {progress.total} episodes"
     if progress.activity == "waiting for rollouts":
-        return f"{progress.activity}: {progress.groups_running} groups sampling or being scored, {progress.groups_ready} ready"
+        running, ready = progress.groups_running, progress.groups_ready
+        return f"{progress.activity}: {running} groups sampling or being scored, {ready} ready"
     return progress.activity
 
 

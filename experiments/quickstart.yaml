@@ -9,9 +9,9 @@ run:
 env:
   kind: dataset
   path: data/orders.jsonl
-  system: 'Convert the sentence to JSON with the keys "item", "count" and "city". Reply with the JSON only.'
-  # Success is judged on the first reward. The others give partial credit, which shows the way there.
-  reward: [exact_match, similarity, json_fields]
+  system: 'Convert the sentence to one line of JSON in the form {"item": "...", "count": 0, "city": "..."}'
+  # Success is judged on the first reward. The second gives partial credit, which shows the way there.
+  reward: [exact_match, similarity]
 
 rollout:
   max_new_tokens: 32

@@ -1,5 +1,6 @@
 """The records that pass between the parts of a run."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, Protocol, Self
@@ -110,7 +111,8 @@ class Episode:
     @classmethod
     def from_json(cls, record: Json) -> Self:
         stored = {key: value for key, value in record.items() if key != "policy_version"}
-        return cls(**stored | {"turns": [Turn(**turn) for turn in record["turns"]]})
+        stored["turns"] = [Turn(**turn) for turn in record["turns"]]
+        return cls(**stored)
 
 
 @dataclass(slots=True)
@@ -120,6 +122,7 @@ class Group:
     id: int
     task: Task
     episodes: list[Episode]
+    task_number: int = 0  # the task's place in the curriculum
 
     @property
     def scored(self) -> list[Episode]:
@@ -138,16 +141,13 @@ class Group:
             episode.status, episode.reason = status, reason
 
     @classmethod
-    def of(cls, group_id: int, task: Task, size: int) -> Self:
-        return cls(group_id, task, [Episode(task.id, group_id, member) for member in range(size)])
+    def of(cls, group_id: int, task: Task, size: int, task_number: int = 0) -> Self:
+        return cls(group_id, task, [Episode(task.id, group_id, member) for member in range(size)], task_number)
 
     def to_json(self) -> Json:
-        return {
-            "id": self.id,
-            "task": self.task.to_json(),
-            "episodes": [episode.to_json() for episode in self.episodes],
-        }
+        return {"id": self.id, "task": self.task_number, "episodes": [episode.to_json() for episode in self.episodes]}
 
     @classmethod
-    def from_json(cls, record: Json) -> Self:
-        return cls(record["id"], Task(**record["task"]), [Episode.from_json(each) for each in record["episodes"]])
+    def from_json(cls, record: Json, tasks: Sequence[Task]) -> Self:
+        episodes = [Episode.from_json(each) for each in record["episodes"]]
+        return cls(record["id"], tasks[record["task"]], episodes, record["task"])

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlrollout.config.compose import compose_config, parse_override
-from rlrollout.config.paths import absolute, anchor_paths, not_found, require_file
+from rlrollout.config.paths import SHIPPED, absolute, anchor_paths, experiments_folder, not_found, require_file
 from rlrollout.config.schema import Config
 from rlrollout.config.validation import default_values, validate
 from rlrollout.errors import InputError, suggest
@@ -19,10 +18,6 @@ from rlrollout.errors import InputError, suggest
 ConfigSource = str | Path | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
-
-
-def experiments_folder() -> Path:
-    return Path(str(files("rlrollout.experiments")))
 
 
 def find_config(source: str | Path) -> Path:
@@ -61,7 +56,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 def dump_config(config: Config) -> str:
     """YAML that loads back to the same config."""
-    return OmegaConf.to_yaml(_escape_interpolations(config.model_dump(mode="json")))
+    return OmegaConf.to_yaml(_portable(config.model_dump(mode="json")))
 
 
 def _read(file: Path) -> DictConfig:
@@ -88,9 +83,13 @@ def _resolve(composed: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], resolved)
 
 
-def _escape_interpolations(value: Any) -> Any:
+def _portable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _escape_interpolations(inner) for key, inner in value.items()}
+        return {key: _portable(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_escape_interpolations(inner) for inner in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [_portable(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    if value.startswith(shipped := f"{experiments_folder()}/"):
+        return SHIPPED + value.removeprefix(shipped)
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # or it would be read as an interpolation

@@ -2,10 +2,17 @@
 
 import os
 from collections.abc import Callable
+from importlib.resources import files
 from pathlib import Path
 
 from rlrollout.config.schema import Config
 from rlrollout.errors import InputError, nearest
+
+SHIPPED = "experiments://"  # a path to a shipped file that holds wherever the package is installed
+
+
+def experiments_folder() -> Path:
+    return Path(str(files("rlrollout.experiments")))
 
 
 def absolute(path: str | Path, folder: Path = Path()) -> Path:
@@ -29,6 +36,8 @@ def require_file(what: str, path: Path) -> None:
 
 def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
     def anchored(key: str, path: str | None) -> str | None:
+        if path and path.startswith(SHIPPED):
+            return str(absolute(path.removeprefix(SHIPPED), experiments_folder()))
         return path and str(absolute(path, folder_of(key)))
 
     def anchored_function(key: str, name: str) -> str:

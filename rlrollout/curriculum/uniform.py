@@ -9,31 +9,33 @@ from rlrollout.types import Json, Task
 
 class UniformCurriculum:
     def __init__(self, tasks: list[Task], seed: int) -> None:
-        self._tasks, self._seed = list(tasks), seed
+        self.tasks, self._seed = list(tasks), seed
         self._given = len(tasks)
         self._urgent: deque[int] = deque()
+        self._epoch = self._cursor = 0
         self._begin_epoch(0, len(tasks))
 
     @property
     def added(self) -> list[Task]:
-        return self._tasks[self._given :]
+        return self.tasks[self._given :]
 
     @property
     def epochs(self) -> float:
         return self._epoch + self._cursor / len(self._order)
 
-    def next_task(self) -> Task:
+    def next_task(self) -> int:
+        """Its place in `tasks`."""
         if self._urgent:
-            return self._tasks[self._urgent.popleft()]
+            return self._urgent.popleft()
         if self._cursor == len(self._order):
-            self._begin_epoch(self._epoch + 1, len(self._tasks))
+            self._begin_epoch(self._epoch + 1, len(self.tasks))
         self._cursor += 1
-        return self._tasks[int(self._order[self._cursor - 1])]
+        return int(self._order[self._cursor - 1])
 
     def add(self, tasks: list[Task]) -> None:
         """They are played next, and then in every later epoch."""
-        self._urgent.extend(range(len(self._tasks), len(self._tasks) + len(tasks)))
-        self._tasks += tasks
+        self._urgent.extend(range(len(self.tasks), len(self.tasks) + len(tasks)))
+        self.tasks += tasks
 
     def state(self) -> Json:
         return {
@@ -45,7 +47,7 @@ class UniformCurriculum:
         }
 
     def restore(self, state: Json) -> None:
-        self._tasks[self._given :] = [Task(**task) for task in state["added"]]
+        self.tasks[self._given :] = [Task(**task) for task in state["added"]]
         self._begin_epoch(state["epoch"], state["size"])
         self._cursor, self._urgent = state["cursor"], deque(state["urgent"])
 

@@ -117,7 +117,7 @@ def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str]]:
         readings = [
             (d, [c.strip() for c in next(csv.reader([line], delimiter=d, skipinitialspace=True))]) for d in delimiters
         ]
-        seen += max((cells for _, cells in readings), key=len)
+        seen += max(readings, key=lambda reading: len(reading[1]))[1]
         for delimiter, header in readings:
             if "prompt" in map(str.lower, header):
                 if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:

@@ -43,8 +43,8 @@ def make_task(place: str, row: Any, system: str | None = None) -> Task:
     return Task(place, _checked_prompt(place, columns.pop("prompt")), columns.get("system") or system, columns)
 
 
-def _column_name(name: Any) -> str:
-    name = str(name).strip()
+def _column_name(given: object) -> str:
+    name = str(given).strip()
     return name.lower() if name.lower() in _KNOWN_COLUMNS else name
 
 
@@ -98,7 +98,8 @@ def split(tasks: list[Task], share: float) -> TaskSets:
     distinct = sorted(set(keys))
     if len(distinct) < 2:
         raise InputError(
-            "env.path has one distinct prompt, so none can be held out. Add tasks, set env.eval_path, or set eval.tasks=0."
+            "env.path has one distinct prompt, so none can be held out. "
+            "Add tasks, set env.eval_path, or set eval.tasks=0."
         )
     first_trained = distinct[min(len(distinct) - 1, max(1, round(share * len(distinct))))]
     held_out = sorted((key, index) for index, key in enumerate(keys) if key < first_trained)

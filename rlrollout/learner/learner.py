@@ -134,7 +134,7 @@ class Learner:
         self.optimizer.restore(folder)
         self.version = version
 
-    def _batch_masks(self, batches: list[MicroBatch]) -> list[Tensor] | list[float]:
+    def _batch_masks(self, batches: list[MicroBatch]) -> list[Tensor | float]:
         if self._loss.batch_mask is None:
             return [1.0] * len(batches)
         # The mask ranks the tokens of the whole batch, which takes a forward pass of its own.

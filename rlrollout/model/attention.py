@@ -68,7 +68,7 @@ def _attend(
             scores = torch.tanh(scores / softcap) * softcap
         weights = (scores.unflatten(2, (queries, -1)) + mask).softmax(-1)
         output = weights.flatten(2, 3) @ value
-    return output.unflatten(2, (queries, -1)).transpose(1, 2).reshape(tiles * queries, heads, width)
+    return output.reshape(tiles, key_heads, queries, -1).transpose(1, 2).reshape(tiles * queries, heads, width)
 
 
 def prefers_fused_kernel(query: Tensor) -> bool:

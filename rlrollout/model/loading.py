@@ -30,7 +30,8 @@ def load_module(name: str, dtype: torch.dtype, *, merge: bool = True) -> Any:
     base = adapter_base(name)
     if base is None:
         with reading_model(name):
-            module, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        module, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"model.name: '{name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
         return module

@@ -34,7 +34,8 @@ def token_logprobs(
     """At most `block_logits` logits exist at once, in the forward pass and in the backward pass."""
     block_logits = block_logits or 1 << (26 if hidden.is_cuda else 20)
     width = max(1, block_logits // len(hidden))
-    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, 1 << (width.bit_length() - 1))
+    width = 1 << (width.bit_length() - 1)
+    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, width)  # type: ignore[no-untyped-call]
     return logprobs
 
 

@@ -9,7 +9,7 @@ from rlrollout.config.schema import Config
 from rlrollout.curriculum.uniform import UniformCurriculum
 from rlrollout.orchestrator.health import Health
 from rlrollout.orchestrator.progress import Progress
-from rlrollout.types import Group, Json, Task
+from rlrollout.types import Group, Json
 
 
 class Collector:
@@ -24,7 +24,7 @@ class Collector:
         self._rollout, self._play, self._progress = config.rollout, play, progress
         self._buffer = GroupBuffer(config.rollout, config.run.steps)
         self._playing: dict[int, tuple[Group, asyncio.Task[None]]] = {}
-        self._replays: deque[tuple[int, Task]] = deque()
+        self._replays: deque[tuple[int, int]] = deque()  # group id, task number
         self._batch: list[Group] = []
         self._unreported: list[Group] = []
         self._counts: Counter[str] = Counter()
@@ -74,20 +74,20 @@ class Collector:
 
     def leftovers(self) -> list[Group]:
         """After `halt`: every group that no step has reported."""
-        pending = [Group.from_json(group.to_json()) for group in self._pending()]
+        pending = [self._load(group.to_json()) for group in self._pending()]
         for episode in (episode for group in pending for episode in group.episodes):
             episode.status, episode.reason = "pending", "the run ended first"
         return sorted([*self._unreported, *pending], key=lambda group: group.id)
 
     def state(self) -> Json:
-        unfinished = [*((group.id, group.task) for group in self._buffer.running), *self._replays]
+        unfinished = [*((group.id, group.task_number) for group in self._buffer.running), *self._replays]
         return {
             "counts": self.counts(),
             "next_group": self._next_id,
             "discarded": self._buffer.discarded,
             "curriculum": self.curriculum.state(),
             "ready": [group.to_json() for group in (*self._batch, *self._buffer.ready)],
-            "unfinished": [{"id": group_id, "task": task.to_json()} for group_id, task in unfinished],
+            "unfinished": [{"id": group_id, "task": number} for group_id, number in unfinished],
             "unreported": [group.to_json() for group in self._unreported],
         }
 
@@ -97,13 +97,16 @@ class Collector:
         self._next_id, self._buffer.discarded = state["next_group"], state["discarded"]
         self._counts = Counter(state["counts"])
         self._counts["started"] -= self._counts.pop("pending")
-        self._unreported = [Group.from_json(group) for group in state["unreported"]]
+        self._unreported = list(map(self._load, state["unreported"]))
         again = state["unfinished"] + ([] if keep_ready else state["ready"])
-        self._replays = deque((each["id"], Task(**each["task"])) for each in sorted(again, key=lambda each: each["id"]))
-        for group in map(Group.from_json, state["ready"] if keep_ready else []):
+        self._replays = deque(sorted((each["id"], each["task"]) for each in again))
+        for group in map(self._load, state["ready"] if keep_ready else []):
             self._buffer.admit(group, min(episode.policy_version or 0 for episode in group.scored))
             self._buffer.finish(group)
             self._counts["started"] += len(group.episodes)
+
+    def _load(self, record: Json) -> Group:
+        return Group.from_json(record, self.curriculum.tasks)
 
     def _pending(self) -> list[Group]:
         return [*self._batch, *self._buffer.ready, *self._buffer.running]
@@ -118,9 +121,11 @@ class Collector:
 
     def _new_group(self) -> Group:
         if self._replays:
-            return Group.of(*self._replays.popleft(), self._rollout.group_size)
-        self._next_id += 1
-        return Group.of(self._next_id - 1, self.curriculum.next_task(), self._rollout.group_size)
+            group_id, number = self._replays.popleft()
+        else:
+            group_id, number = self._next_id, self.curriculum.next_task()
+            self._next_id += 1
+        return Group.of(group_id, self.curriculum.tasks[number], self._rollout.group_size, number)
 
     def _start(self, group: Group) -> None:
         self._buffer.admit(group, self._sampler_version)

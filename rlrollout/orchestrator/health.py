@@ -99,8 +99,8 @@ class Health:
         if sum(episode.truncated for episode in episodes) > len(episodes) / 2:
             advice += " Most replies were cut off, so raise rollout.max_new_tokens."
         raise RunError(
-            f"Nothing to learn from: in {len(self._streak)} groups in a row (rollout.max_fruitless_groups), all members "
-            f"had equal rewards ({values}; {successes:.0%} successes). {advice}"
+            f"Nothing to learn from: in {len(self._streak)} groups in a row (rollout.max_fruitless_groups), "
+            f"all members had equal rewards ({values}; {successes:.0%} successes). {advice}"
         )
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -103,7 +103,7 @@ class Orchestrator:
         except Exception as error:
             status, failure = "failed", failure or error
         self.folder.log_leftovers(self.collector.leftovers())
-        summary = self._summary(status, failure and describe(failure))
+        summary = self._summary(status, describe(failure) if failure else None)
         self.folder.write_summary(summary)
         self._progress.begin(status)
         if failure:

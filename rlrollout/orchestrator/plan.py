@@ -80,8 +80,9 @@ class Plan:
             raise InputError(f"Cannot resume '{self.folder.path}': {changes[key]}. Change it back, or start a new run.")
         if state["tasks"] != fingerprint:
             raise InputError(
-                f"Cannot resume '{self.folder.path}': the training tasks have changed (env.path, env.eval_path, env.system, "
-                "env.holdout or eval.tasks=0). Change them back, or start a new run with model.name set to this one."
+                f"Cannot resume '{self.folder.path}': the training tasks have changed "
+                "(env.path, env.eval_path, env.system, env.holdout or eval.tasks=0). "
+                "Change them back, or start a new run with model.name set to this one."
             )
         changes.pop("run.dir", None)
         for change in changes.values():

@@ -76,7 +76,7 @@ class Run:
             self._background.loop.call_soon_threadsafe(self._stop.set)
 
     def on_weight_sync(self, callback: Callable[[int], object]) -> None:
-        """`callback(version)`, sync or async, runs each time the sampler has taken new weights. Training waits for it."""
+        """`callback(version)`, sync or async, runs whenever the sampler has new weights. Training waits for it."""
         self._callbacks.append(callback)
 
     def add_tasks(self, rows: Iterable[Row]) -> None:
@@ -84,7 +84,7 @@ class Run:
         self._call(self._add_tasks(_listed(rows)))
 
     def rollout(self, prompts: Iterable[Row], *, samples: int = 1, temperature: float | None = None) -> list[Episode]:
-        """Replies from the sampler's current weights, which are not trained on. Rows are scored; bare prompts are not."""
+        """Replies from the current weights, not trained on. Rows are scored; bare prompts are not."""
         if samples < 1 or (temperature or 0) < 0:
             raise InputError("rollout needs samples of 1 or more, and a temperature of 0 or more.")
         return self._call(self._rollout(_listed(prompts), samples, temperature))

@@ -30,7 +30,7 @@ class LocalSampler:
             raise self._failure
         sequence = Sequence(request)
         self._arrivals.append(sequence)
-        future = self._futures[sequence] = asyncio.get_running_loop().create_future()
+        future = self._futures[sequence] = asyncio.Future[Completion]()
         if self._decoding is None or self._decoding.done():
             self._decoding = asyncio.create_task(self._decode())
         try:

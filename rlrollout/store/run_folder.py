@@ -89,7 +89,7 @@ class RunFolder:
         return read_lines(self._evals)
 
     def write_summary(self, summary: Json) -> None:
-        write_atomically(self._summary, to_line({"format_version": FORMAT_VERSION, **summary}))
+        write_atomically(self._summary, to_line(summary))
 
     def add_prompt_keys(self, keys: Iterable[str]) -> None:
         with self._prompt_keys.open("a", encoding="utf-8") as file:

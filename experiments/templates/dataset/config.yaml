@@ -1,7 +1,7 @@
 # Teaches a small model to pick the order number out of a support ticket.
 # `rlrollout train config.yaml --dry-run` prints every setting; any can be changed here or as key=value.
 run:
-  steps: 40
+  steps: 60
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # a hub name, a folder or an earlier run

@@ -8,7 +8,6 @@ def score(completions, answer, **columns):
     """
     rewards = []
     for reply, expected in zip(completions, answer, strict=True):
-        reply = reply.strip()
-        closeness = SequenceMatcher(None, reply, expected).ratio()
-        rewards.append(1.0 if reply == expected else 0.3 * (expected in reply) + 0.5 * closeness)
+        closeness = SequenceMatcher(None, reply.strip(), expected).ratio()
+        rewards.append(1.0 if reply.strip() == expected else 0.9 * closeness)
     return rewards

@@ -35,7 +35,8 @@ def similarity(reply: str, answer: Any) -> float:
 
 def _numbers(text: str) -> list[Fraction]:
     found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    quotients = (re.sub("[,$]", "", match).partition("/") for match in found)
+    # Python refuses to convert very long numbers, and no answer is one.
+    quotients = (re.sub("[,$]", "", match[:4000]).partition("/") for match in found)
     return [Fraction(numerator) / int(denominator or 1) for numerator, _, denominator in quotients]
 
 
