@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo install test format bench
+
+demo: .venv/.core
+	$(BIN)/rlrollout train quickstart
+
+install: .venv/.all
+
+test: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+format: .venv/.all
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# ONLY picks benchmarks by name: make bench ONLY="step learning"
+bench: .venv/.core .venv-trl/.ready
+	$(BIN)/python -m benchmarks $(ONLY)
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv; PyTorch is a large download."
+	$(BIN)/python $(PIP) --editable .
+	touch $@
+
+.venv/.all: .venv/.core
+	$(BIN)/python $(PIP) --editable '.[dev]'
+	touch $@
+
+.venv-trl/.ready: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,80 @@
+import os
+import sys
+import textwrap
+from importlib.metadata import entry_points
+from pathlib import Path
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import tiny
+from hypothesis import settings
+from typer.testing import CliRunner
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+LOW_IDS_REWARD = """
+def score(completion_ids, **columns):
+    return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
+"""
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def executable():
+    return str(Path(sys.executable).with_name("rlrollout"))
+
+
+@pytest.fixture(scope="session")
+def cli():
+    app = entry_points(group="console_scripts")["rlrollout"].load()
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+class Project:
+    def __init__(self, folder, model):
+        self.folder, self.config, self.run = folder, folder / "config.yaml", folder / "runs" / "a"
+        rows = [{"prompt": f"question {number}", "answer": str(number)} for number in range(50)]
+        tiny.write_lines(folder / "tasks.jsonl", rows)
+        self.reward(LOW_IDS_REWARD)
+        self.config.write_text(
+            "run: {dir: runs/a, steps: 3}\n"
+            f"model: {{name: {model}, dtype: float32, device: cpu}}\n"
+            "env: {kind: dataset, path: tasks.jsonl, reward: 'reward.py:score'}\n"
+            "rollout: {group_size: 4, groups_per_step: 2, max_new_tokens: 6}\n"
+            "eval: {tasks: 10}\n"
+        )
+
+    def reward(self, source):
+        (self.folder / "reward.py").write_text(textwrap.dedent(source))
+
+    def lines(self, name):
+        return tiny.read_lines(self.run / name)
+
+    @property
+    def summary(self):
+        return self.lines("summary.json")[0]
+
+    @property
+    def episodes(self):
+        return tiny.read_episodes(self.run)
+
+    def assert_counts_add_up(self):
+        counts = self.summary["episodes"]
+        statuses = [episode["status"] for episode in self.episodes]
+        assert counts == {"started": len(statuses)} | {
+            status: statuses.count(status) for status in ("trained", "filtered", "failed", "pending")
+        }
+
+
+@pytest.fixture
+def project(tmp_path, model_folder, monkeypatch):
+    """A small project in the working folder. Its reward favours low token ids, which a tiny model can learn."""
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, model_folder)
