@@ -7,8 +7,9 @@ from pathlib import Path
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
-ITEMS = """lamps chairs books tables phones shoes bikes clocks cups plates towels boxes pens bags hats coats desks mirrors
-pillows candles bottles brushes cables drums fans gloves jars kites ladders maps nails ropes rugs socks spoons tents"""
+ITEMS = """lamps chairs books tables phones shoes bikes clocks cups plates towels boxes pens bags hats coats desks
+mirrors pillows candles bottles brushes cables drums fans gloves jars kites ladders maps nails ropes rugs socks
+spoons tents"""
 CITIES = """Paris London Berlin Madrid Rome Oslo Vienna Dublin Lisbon Prague Athens Cairo Tokyo Seoul Delhi Sydney
 Toronto Chicago Boston Denver Lima Nairobi Lagos Zurich Milan Warsaw Helsinki Dallas Miami Houston"""
 ORDERS = [
@@ -34,7 +35,11 @@ TICKETS = [
 def write_orders(random):
     rows = {}
     while len(rows) < 1000:
-        record = {"item": random.choice(ITEMS.split()), "count": random.randint(2, 60), "city": random.choice(CITIES.split())}
+        record = {
+            "item": random.choice(ITEMS.split()),
+            "count": random.randint(2, 60),
+            "city": random.choice(CITIES.split()),
+        }
         sentence = random.choice(ORDERS).format(**record)
         rows[json.dumps(record)] = {"prompt": sentence, "answer": json.dumps(record)}
     (EXPERIMENTS / "data" / "orders.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows.values()))

@@ -1,0 +1,42 @@
+"""Runs a command as a user would, and reports a figure beside its target."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+RLROLLOUT = Path(sys.executable).with_name("rlrollout")
+PEER_PYTHON = ROOT / ".venv-trl" / "bin" / "python"
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_gb: float
+
+
+def measure(command, folder, *, environment=None, exit_code=0):
+    log = folder / "output.log"
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (environment or {})
+    with log.open("w") as output:
+        began = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != exit_code:
+        sys.exit(f"{command} exited {process.returncode}:\n{log.read_text()[-3000:]}")
+    return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def report(label, figures, target=None, met=True):
+    print(f"{label:<26}{figures}" + (f"   [{'met' if met else 'MISSED'}: {target}]" if target else ""), flush=True)
+    return met
