@@ -18,9 +18,10 @@ from rlrollout.store import checkpoints
 @pytest.mark.parametrize(
     "overrides", [["learner.lr=1e-2"], ["model.lora.rank=8", "learner.lr=1e-2", "model.dtype=bfloat16"]]
 )
-def test_reward_rises_and_the_run_folder_tells_the_story(cli, project, model_folder, overrides):
-    # Tokens that lie on one side of the embedding space, which an adapter can favour under a frozen output layer.
-    liked = (tiny.plain_model(model_folder).lm_head.weight[:, 0] > 0).nonzero()[:, 0].tolist()
+def test_reward_rises_and_the_run_folder_tells_the_story(cli, project, overrides):
+    # An adapter cannot change the output layer, so that layer must be able to tell the liked tokens apart.
+    model = tiny.save_model(project.folder / "model", initializer_range=0.3)
+    liked = (tiny.plain_model(model).lm_head.weight[:, 0] > 0).nonzero()[:, 0].tolist()
     project.reward(f"def score(completion_ids): return [sum(t in {liked} for t in i) / len(i) for i in completion_ids]")
     result = cli(
         "train",
@@ -28,7 +29,8 @@ def test_reward_rises_and_the_run_folder_tells_the_story(cli, project, model_fol
         "run.steps=40",
         "checkpoint.every=8",
         "eval.every=15",
-        "rollout.group_size=8",
+        "rollout.group_size=16",
+        f"model.name={model}",
         *overrides,
     )
     assert result.exit_code == 0 and "Completed at step 40" in result.stdout
