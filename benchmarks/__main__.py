@@ -2,18 +2,17 @@
 
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import learning, startup, step
+BENCHMARKS = ["startup", "step", "learning", "wire", "staleness", "curriculum"]
 
-BENCHMARKS = {"startup": startup.run, "step": step.run, "learning": learning.run}
-
-names = sys.argv[1:] or list(BENCHMARKS)
-if unknown := set(names) - BENCHMARKS.keys():
+names = sys.argv[1:] or BENCHMARKS
+if unknown := set(names) - set(BENCHMARKS):
     sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}.")
 met = []
 for name in names:
     print(f"\n== {name}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        met += BENCHMARKS[name](Path(scratch))
+        met += import_module(f"benchmarks.{name}").run(Path(scratch))
 sys.exit(0 if all(met) else 1)

@@ -33,10 +33,17 @@ def measure(command, folder, *, environment=None, exit_code=0):
     return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
 
 
+def save_tiny_model(folder):
+    """Random weights, with the tests' small tokenizer."""
+    script = f"import tiny; tiny.save_model({str(folder)!r}, max_position_embeddings=32768)"
+    measure([sys.executable, "-c", script], folder.parent, environment={"PYTHONPATH": str(ROOT / "tests")})
+    return folder
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def report(label, figures, target=None, met=True):
-    print(f"{label:<26}{figures}" + (f"   [{'met' if met else 'MISSED'}: {target}]" if target else ""), flush=True)
+    print(f"{label:<30}{figures}" + (f"   [{'met' if met else 'MISSED'}: {target}]" if target else ""), flush=True)
     return met

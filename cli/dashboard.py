@@ -36,10 +36,11 @@ _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
 
 def dashboard(progress: Progress, width: int, height: int) -> RenderableType:
     groups = list(progress.recent_groups)
+    beside = _LINES_BESIDE_STEPS + 2 * any("curriculum" in step for step in progress.metrics[-1:])
     return Group(
         _heading(progress),
         activity_bar(progress),
-        _steps(progress.metrics[-max(1, min(12, height - _LINES_BESIDE_STEPS)) :], width >= _WIDE),
+        _steps(progress.metrics[-max(1, min(12, height - beside)) :], width >= _WIDE),
         _groups(groups[-4:]),
         _notes(progress, groups[-1][1] if groups else []),
     )
@@ -106,6 +107,10 @@ def _notes(progress: Progress, episodes: list[Episode]) -> RenderableType:
         grid.add_row(
             "held out", _line(" > ".join(f"{each['success_rate']:.0%} at step {each['step']}" for each in shown))
         )
+    if progress.metrics and (curriculum := progress.metrics[-1].get("curriculum")):
+        grid.add_row("curriculum", _line(wording.curriculum(curriculum)))
+        weak = (f"{name} {rate:.0%}" for name, rate in curriculum["weak_spots"].items())
+        grid.add_row("weak spots", _line(", ".join(weak) or "none"))
     if sample := next((episode for episode in episodes if episode.turns), None):
         grid.add_row("prompt", _line(sample.turns[-1].prompt[:400]))
         grid.add_row("reply", _line(sample.text[:400], "cyan"))

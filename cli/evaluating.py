@@ -58,6 +58,8 @@ def _rows(role: str, result: Json) -> list[tuple[str, str]]:
     rows = [(role, result["target"]), ("success", wording.success(result))]
     if len(result["pass_at_k"]) > 1:
         rows += [(f"pass@{k}", f"{rate:.1%}") for k, rate in result["pass_at_k"].items()]
+    for tier, part in result.get("by_tier", {}).items():
+        rows.append(("", f"tier {tier}: {wording.success(part)} of {part['tasks']} tasks"))
     reward = wording.figure(result["reward_mean"])
     if result["failed"]:
         reward += f" over those scored, {wording.figure(result['reward_mean_all'])} with failures as 0"

@@ -19,6 +19,11 @@ Overrides = Annotated[
 ]
 
 
+class Template(StrEnum):
+    DATASET = "dataset"
+    MULTI_TURN = "multi-turn"
+
+
 class Precision(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
@@ -85,14 +90,34 @@ def evaluate(
         run_evaluation(target, overrides or [], as_json, min_success, against)
 
 
+@app.command("serve-env")
+def serve_env(
+    config: Annotated[str, typer.Argument(help="A YAML file, or a shipped experiment.")],
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="Beyond loopback, set a secret in RLROLLOUT_ENV_TOKEN.")] = "127.0.0.1",
+) -> None:
+    """Serve a config's environment to OpenEnv clients, as a pool of WebSocket sessions."""
+    from .serving import run_server
+    from .terminal import reporting_errors
+
+    with reporting_errors():
+        run_server(config, overrides or [], host, port)
+
+
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")]) -> None:
-    """Write a small project that trains as it is: a config, tasks and a reward function."""
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the project.")],
+    template: Annotated[
+        Template, typer.Option(help="Tasks and a reward function, or an environment class.")
+    ] = Template.DATASET,
+) -> None:
+    """Write a small project that trains as it is."""
     from .scaffold import write_project
     from .terminal import reporting_errors
 
     with reporting_errors():
-        write_project(folder)
+        write_project(folder, template.value)
 
 
 @app.command()

@@ -10,8 +10,8 @@ from rlrollout.errors import InputError
 from .terminal import printable
 
 
-def write_project(folder: Path) -> None:
-    files = sorted(filter(Path.is_file, (experiments_folder() / "templates" / "dataset").iterdir()))
+def write_project(folder: Path, template: str) -> None:
+    files = sorted(filter(Path.is_file, (experiments_folder() / "templates" / template).iterdir()))
     if taken := [file.name for file in files if (folder / file.name).exists()]:
         raise InputError(f"'{folder}' already has {', '.join(taken)}. Nothing was written; choose another folder.")
     try:

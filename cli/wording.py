@@ -35,7 +35,7 @@ def activity(progress: Progress) -> str:
         return f"{progress.activity}: {progress.done} of {progress.total} episodes"
     if progress.activity == "waiting for rollouts":
         running, ready = progress.groups_running, progress.groups_ready
-        return f"{progress.activity}: {running} groups sampling or being scored, {ready} ready"
+        return f"{progress.activity}: {running} groups sampling, acting or being scored, {ready} ready"
     return progress.activity
 
 
@@ -48,7 +48,12 @@ def step_line(metrics: Json, progress: Progress) -> str:
         f"  version {metrics['policy_version']}  queue {metrics['queue_depth']}"
         f"  gap {figure(metrics['logprob_gap'], '.2g')}  {figure(throughput([metrics]), '.0f')} tok/s"
         f"  {metrics['step_seconds']:.1f}s  {duration(progress.seconds_left)} left"
-    )
+    ) + (f"  {curriculum(metrics['curriculum'])}" if "curriculum" in metrics else "")
+
+
+def curriculum(stats: Json) -> str:
+    tier = f"tier {stats['tier']} ({stats['tier_number']} of {stats['tiers']})" if stats["tier"] else "success"
+    return f"{tier} at {stats['tier_success_rate']:.0%}, {stats['mastered']} mastered, {stats['due']} due"
 
 
 def eval_line(result: Json) -> str:

@@ -10,6 +10,7 @@ _HOMES = {
     "evaluate": "orchestrator.run",
     "export": "orchestrator.export",
     "load_config": "config.loading",
+    "EnvPool": "rollout.env_pool",
     "Episode": "types",
     "InputError": "errors",
     "RunError": "errors",

@@ -1,6 +1,7 @@
 """Errors that a user can act on. Anything else that is raised is a bug."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -16,6 +17,15 @@ class InputError(RlrolloutError):
 
 class RunError(RlrolloutError):
     """The input was valid, but the work could not go on."""
+
+
+class EpisodeError(RlrolloutError):
+    """The environment broke. That costs one episode, which is counted as failed and never scored."""
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"This needs the extra '{extra}'. In the project's folder, run: pip install '.[{extra}]'")
 
 
 def nearest(name: str, choices: Iterable[str]) -> str | None:

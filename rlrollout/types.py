@@ -1,31 +1,88 @@
 """The records that pass between the parts of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 Json = dict[str, Any]
 Message = dict[str, Any]
 Status = Literal["pending", "trained", "filtered", "failed"]
 
 
+HELD_OUT_SEEDS = 1_000_000_000  # seeds from here up are never trained on
+
+
+def as_messages(content: str | list[Message]) -> list[Message]:
+    if isinstance(content, str):
+        return [{"role": "user", "content": content}] if content else []
+    return content
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    if system and not (messages and messages[0]["role"] == "system"):
+        return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
+def _label(value: Any) -> str | None:
+    return None if value is None else str(value).strip() or None
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     id: str
-    prompt: str | list[Message]
+    prompt: str | list[Message]  # empty where the environment supplies it
     system: str | None = None
     columns: Json = field(default_factory=dict)
+    interactive: bool = False  # then it has a `seed` among its columns
 
     @property
     def messages(self) -> list[Message]:
-        messages = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-        if self.system and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.system}, *messages]
-        return messages
+        return with_system(as_messages(self.prompt), self.system)
+
+    @property
+    def tier(self) -> str | None:
+        return _label(self.columns.get("tier"))
+
+    @property
+    def skill(self) -> str | None:
+        """Tasks of one skill share a record in the curriculum."""
+        return _label(self.columns.get("skill"))
 
     def to_json(self) -> Json:
         return asdict(self)
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Json
+
+
+class Action(NamedTuple):
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+@dataclass(slots=True)
+class Observation:
+    """What an environment answers to a reset or a step."""
+
+    content: str | list[Message] = ""
+    reward: float | None = None  # what this step adds
+    done: bool = False
+    success: bool | None = None  # None leaves it to the success threshold
+    truncated: bool = False
+    stopped: bool = False  # the policy or a limit ended it, so the environment owes no reward
+    tools: list[Json] | None = None  # after a reset: the functions that the policy may call
+    info: Json = field(default_factory=dict)
+    attributes: Json | None = None  # at the end: the environment's own, for reward functions
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(str(message.get("content") or "") for message in self.content)
 
 
 class Stream(IntEnum):
@@ -50,6 +107,7 @@ class Request:
     max_new_tokens: int
     temperature: float  # 0 is greedy
     seed: tuple[int, ...]  # names the request's own random stream
+    conversation: Hashable | None = None  # a later request under the same key extends this one and its reply
 
 
 @dataclass(slots=True)
@@ -63,6 +121,9 @@ class Completion:
 class Policy(Protocol):
     async def generate(self, request: Request) -> Completion: ...
 
+    def end(self, conversation: Hashable) -> None:
+        """Frees what was kept for the conversation's next request."""
+
 
 @dataclass
 class Turn:
@@ -72,6 +133,8 @@ class Turn:
     completion_ids: list[int]
     logprobs: list[float]
     versions: list[int]
+    reward: float | None = None  # what the environment gave for this turn
+    truncated: bool = False
 
 
 @dataclass
@@ -83,6 +146,8 @@ class Episode:
     reward: float | None = None  # None until scored, and for good if scoring failed
     success: bool = False
     truncated: bool = False
+    limit: str | None = None  # the setting that cut it short
+    last_observation: str | None = None  # what answered the last reply
     status: Status = "pending"
     reason: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)

@@ -1,11 +1,13 @@
 import os
+import re
+import subprocess
 import sys
 import textwrap
 from importlib.metadata import entry_points
 from pathlib import Path
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ |= {"OMP_NUM_THREADS": "1", "GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 
 import pytest
 import tiny
@@ -54,6 +56,14 @@ class Project:
     def reward(self, source):
         (self.folder / "reward.py").write_text(textwrap.dedent(source))
 
+    def environment(self, source, settings=""):
+        """Makes it a project of `env.kind: python`, with the class Env."""
+        (self.folder / "env.py").write_text(textwrap.dedent(source))
+        self.use(f"kind: python, target: 'env.py:Env', {settings}")
+
+    def use(self, settings):
+        self.config.write_text(re.sub(r"env: .*", lambda _: f"env: {{{settings}}}", self.config.read_text()))
+
     def lines(self, name):
         return tiny.read_lines(self.run / name)
 
@@ -71,6 +81,23 @@ class Project:
         assert counts == {"started": len(statuses)} | {
             status: statuses.count(status) for status in ("trained", "filtered", "failed", "pending")
         }
+
+
+@pytest.fixture
+def serve(executable):
+    """Starts `serve-env` in the working folder, and returns its process, with a `url`."""
+    servers = []
+
+    def start(*overrides, config="config.yaml", port=0):
+        command = [executable, "serve-env", config, "--port", str(port), *overrides]
+        servers.append(server := subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        server.url = server.stdout.readline().split()[-1]
+        return server
+
+    yield start
+    for server in servers:
+        server.terminate()
+        server.communicate()
 
 
 @pytest.fixture

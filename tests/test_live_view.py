@@ -48,4 +48,4 @@ def test_a_stalled_step_says_what_it_waits_for(cli, project, monkeypatch):
     monkeypatch.setattr(import_module("rlrollout.cli.watching"), "HEARTBEAT_SECONDS", 0.2)
     project.reward("import time\ndef score(completions): return time.sleep(1) or list(range(len(completions)))")
     result = cli("train", "config.yaml", "run.steps=1", "eval.tasks=0")
-    assert "still waiting for rollouts: 2 groups sampling or being scored" in result.stderr
+    assert "still waiting for rollouts: 2 groups sampling, acting or being scored" in result.stderr

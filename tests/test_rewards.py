@@ -6,7 +6,7 @@ import psutil
 import pytest
 import tiny
 
-from rlrollout.config.schema import DatasetConfig, RewardConfig
+from rlrollout.config.environments import DatasetConfig, RewardConfig
 from rlrollout.envs.rewards.builtin import BuiltinReward
 from rlrollout.envs.rewards.scorer import Scorer
 from rlrollout.envs.rewards.token_match import TokenMatch
@@ -83,7 +83,7 @@ def score(tmp_path):
             scorer = Scorer(DatasetConfig(path="t", reward=rewards, **settings), SimpleNamespace(global_step=4))
             try:
                 await scorer.check([task])
-                await scorer.score(task, episodes)
+                await scorer.score(task, episodes, [None] * len(episodes))
             finally:
                 await scorer.close()
 

@@ -5,6 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from rlrollout.config.environments import DatasetConfig
 from rlrollout.envs.tasks import prompt_key, read_tasks, split
 from rlrollout.errors import InputError
 from rlrollout.types import Task
@@ -16,7 +17,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_tasks("env.path", str(tmp_path / name), None)
+    return read_tasks("env.path", str(tmp_path / name), DatasetConfig(path="unused"))
 
 
 def as_rows(tasks):
@@ -45,7 +46,7 @@ def test_files_as_people_save_them_give_the_same_tasks(tmp_path, name, content):
 
 def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "t.parquet")
-    assert as_rows(read_tasks("env.path", str(tmp_path / "t.parquet"), None)) == ROWS
+    assert as_rows(read_tasks("env.path", str(tmp_path / "t.parquet"), DatasetConfig(path="unused"))) == ROWS
 
 
 @pytest.mark.parametrize(

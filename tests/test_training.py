@@ -22,7 +22,10 @@ def test_reward_rises_and_the_run_folder_tells_the_story(cli, project, overrides
     # An adapter cannot change the output layer, so that layer must be able to tell the liked tokens apart.
     model = tiny.save_model(project.folder / "model", initializer_range=0.3)
     liked = (tiny.plain_model(model).lm_head.weight[:, 0] > 0).nonzero()[:, 0].tolist()
-    project.reward(f"def score(completion_ids): return [sum(t in {liked} for t in i) / len(i) for i in completion_ids]")
+    project.reward(f"""
+    def score(completion_ids):  # the members' rewards always differ a little, so the run is never mastered
+        return [sum(token in {liked} for token in ids) / len(ids) + n / 1e6 for n, ids in enumerate(completion_ids)]
+    """)
     result = cli(
         "train",
         "config.yaml",

@@ -51,7 +51,7 @@ def parse_override(text: str) -> Override:
     for attempt in attempts:
         try:
             override = parser.parse_overrides([attempt])[0]
-        except HydraException:
+        except (HydraException, ValueError):
             continue
         if not override.is_sweep_override():
             return override

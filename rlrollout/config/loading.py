@@ -35,7 +35,7 @@ def find_config(source: str | Path) -> Path:
     return path
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: ConfigSource, overrides: Sequence[str] = (), *, needs_model: bool = True) -> Config:
     parsed = [parse_override(text) for text in overrides]
     try:
         if isinstance(source, Mapping):
@@ -51,6 +51,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{error.full_key or 'Config'}: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError("The config is nested too deeply, or refers to itself.") from None
+    if not needs_model and isinstance(values["model"], dict):
+        values["model"].setdefault("name", "none")
     return anchor_paths(validate(values), composition.folder_of)
 
 
@@ -75,7 +77,7 @@ def _read(file: Path) -> DictConfig:
 
 def _resolve(composed: DictConfig) -> dict[str, Any]:
     values = cast(dict[str, Any], OmegaConf.to_container(composed))
-    for section, defaults in default_values().items():
+    for section, defaults in default_values(values).items():
         given = values.get(section)
         if given is None or isinstance(given, dict):
             values[section] = defaults | (given or {})

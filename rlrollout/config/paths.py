@@ -50,8 +50,8 @@ def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
         .replace("model", name=_model_name(config.model.name, folder_of("model.name")))
         .replace(
             "env",
-            path=anchored("env.path", env.path),
-            eval_path=anchored("env.eval_path", env.eval_path),
+            **{key: anchored(f"env.{key}", getattr(env, key)) for key in env.paths},
+            **{key: anchored_function(f"env.{key}", getattr(env, key)) for key in env.targets},
             reward=[
                 reward.model_copy(update={"name": anchored_function(f"env.reward.{index}.name", reward.name)})
                 for index, reward in enumerate(env.reward)

@@ -2,29 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, model_validator
 
-Count = Annotated[int, Field(ge=0)]
-PositiveCount = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
+from rlrollout.config.environments import AnyEnvConfig
+from rlrollout.config.section import Count, Decay, Name, NonNegative, Positive, PositiveCount, Section, Share
 
 LossName = Literal["default", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"]
 AdvantageScale = Literal["none", "group", "batch"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
-        # Pydantic would read `steps: yes` as 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("this key does not take true or false")
-        return value
 
 
 class RunConfig(Section):
@@ -48,43 +32,24 @@ class ModelConfig(Section):
     template_args: dict[str, Any] = {}
 
 
-class RewardConfig(Section):
-    name: Name
-    weight: float = 1.0
-    args: dict[str, Any] = {}
-
-    @property
-    def label(self) -> str:
-        return self.name.rpartition(":")[2]
-
-
-def reward_entries(value: Any) -> list[Any]:
-    """One reward or several, each a name or a mapping, as a list of mappings."""
-    entries = value if isinstance(value, list) else [value]
-    return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
-
-
-class DatasetConfig(Section):
-    kind: Literal["dataset"] = "dataset"
-    path: Name
-    eval_path: Name | None = None
-    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    system: str | None = None
-    reward: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="exact_match")]
-    success_reward: Name | None = None
-    success_threshold: float = 0.99
-    failure_reward: float | None = None
-    reward_timeout: Positive = 60.0
-    reward_workers: PositiveCount = 4
-
-    _list_rewards = field_validator("reward", mode="before")(reward_entries)
+class CurriculumConfig(Section):
+    strategy: Literal["auto", "tiered", "uniform"] = "auto"
+    order: Annotated[list[Name], Field(min_length=1)] | None = None
+    group_rule: Literal["share", "any"] = "share"
+    advance_rate: Share = 0.6
+    min_groups: PositiveCount = 8
+    fast_track_rate: Share = 0.9
+    mastery_rate: Share = 0.7
+    review_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
 
 
 class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     groups_per_step: Annotated[int, Field(ge=1, le=65536)] = 4
     max_new_tokens: PositiveCount = 256
-    max_turns: PositiveCount = 1
+    max_turns: PositiveCount = 8
+    max_tokens: PositiveCount | None = None
+    max_seconds: Positive | None = None
     temperature: Positive = 1.0
     max_staleness: Count = 1
     sync_interval: PositiveCount = 1
@@ -122,6 +87,7 @@ class LearnerConfig(Section):
     micro_batch_tokens: PositiveCount | None = None
     loss: LossName = "default"
     advantage_scale: AdvantageScale | None = None
+    credit: Literal["episode", "turn"] = "episode"
     clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
     clip_high: Positive | None = None
     max_ratio: Annotated[float, Field(ge=1)] = 5.0
@@ -152,7 +118,8 @@ class EvalConfig(Section):
 class Config(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
-    env: DatasetConfig
+    env: AnyEnvConfig
+    curriculum: CurriculumConfig = CurriculumConfig()
     rollout: RolloutConfig = RolloutConfig()
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()

@@ -1,47 +1,30 @@
 """`env.kind: dataset`: prompts from a file, one reply each, scored by reward functions."""
 
-import asyncio
-from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
-
-from rlrollout.config.schema import Config
-from rlrollout.envs.rewards.scorer import Scorer
-from rlrollout.envs.tasks import TaskSets, load_task_sets, make_task
-from rlrollout.types import Episode, Task
-
-if TYPE_CHECKING:
-    from rlrollout.model.chat import Chat
+from rlrollout.envs.base import Environment
+from rlrollout.envs.rewards.text import alternatives, as_text
+from rlrollout.envs.slots import Slot, SlotPool
+from rlrollout.envs.tasks import TaskSets
+from rlrollout.types import Action, Observation, Task
 
 
-class DatasetEnvironment:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.trainer_state = SimpleNamespace(global_step=0, max_steps=config.run.steps, epoch=0.0)
-        self._scorer = Scorer(config.env, self.trainer_state)
+class _OneReply(Slot):
+    async def reset(self, task: Task) -> Observation:
+        self._answers = alternatives(task.columns.get("answer"))
+        return Observation()
 
-    async def load_tasks(self) -> TaskSets:
-        tasks = await asyncio.to_thread(load_task_sets, self._config.env, self._config.eval.tasks > 0)
-        await self._scorer.check(tasks.train + tasks.held_out)
-        return tasks
+    async def step(self, action: Action) -> Observation:
+        return Observation(done=True)
 
-    def make_tasks(self, label: str, rows: Iterable[str | Mapping[str, Any]], first_number: int = 1) -> list[Task]:
-        """From rows as in a task file, or bare prompts."""
-        return [
-            make_task(
-                f"{label} {number}", {"prompt": row} if isinstance(row, str | list) else row, self._config.env.system
-            )
-            for number, row in enumerate(rows, first_number)
-        ]
+    async def solution(self) -> list[Action] | None:
+        return [Action(as_text(self._answers[0]))] if self._answers else None
 
-    async def check_tasks(self, tasks: list[Task]) -> None:
-        await self._scorer.check(tasks)
 
-    def use_tokens_of(self, chat: "Chat") -> None:
-        self._scorer.use_tokens_of(chat)
+class DatasetEnvironment(Environment):
+    single_turn = True
 
-    async def score(self, task: Task, episodes: list[Episode]) -> None:
-        await self._scorer.score(task, episodes)
+    async def make_pool(self, size: int, tasks: TaskSets) -> SlotPool:
+        return SlotPool(_OneReply() for _ in range(size))
 
-    async def close(self) -> None:
-        await self._scorer.close()
+    def pool_size(self) -> int:
+        """Enough that the sampler's batch is the only limit."""
+        return self.config.env.pool_size or 2 * max(self.config.sampler.max_batch, self.config.rollout.group_size)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -15,6 +16,7 @@ Rows = Iterator[tuple[str, Any]]
 
 MAX_ROW_CHARACTERS = 1 << 24
 _TITLE_LINES = 20  # how far down a table's header may stand
+_NAME = re.compile(r"(?:[^\W\d]\w*)?")
 
 
 class TypedNumber(float):
@@ -31,7 +33,7 @@ class TypedNumber(float):
         return self.text
 
 
-def read_rows(key: str, path: Path) -> Rows:
+def read_rows(key: str, path: Path, *, needs_prompt: bool = True) -> Rows:
     require_file(key, path)
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
@@ -39,7 +41,7 @@ def read_rows(key: str, path: Path) -> Rows:
             f"{key}: cannot tell the format of '{path.name}' from its ending. {suggest(path.suffix, _READERS)}"
         )
     try:
-        yield from reader(path)
+        yield from _table_rows(path, needs_prompt) if reader is _table_rows else reader(path)
     except UnicodeDecodeError:
         raise InputError(f"{path.name} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8' in Excel).") from None
     except OSError as error:
@@ -91,10 +93,10 @@ def _parquet_rows(path: Path) -> Rows:
         raise InputError(f"{path.name} is not a readable Parquet file: {error}") from None
 
 
-def _table_rows(path: Path) -> Rows:
+def _table_rows(path: Path, needs_prompt: bool = True) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _open(path) as file:
-        line, delimiter, header = _find_header(file, path)
+        line, delimiter, header = _find_header(file, path, needs_prompt)
         reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
         start = line + 1
         try:
@@ -109,23 +111,34 @@ def _table_rows(path: Path) -> Rows:
             ) from None
 
 
-def _find_header(file: TextIO, path: Path) -> tuple[int, str, list[str]]:
-    """The header is the first line with a `prompt` cell, and the delimiter is the one that gives it that cell."""
-    seen = []
-    for number, line in enumerate(islice(file, _TITLE_LINES), 1):
-        delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-        readings = [
-            (d, [c.strip() for c in next(csv.reader([line], delimiter=d, skipinitialspace=True))]) for d in delimiters
-        ]
-        seen += max(readings, key=lambda reading: len(reading[1]))[1]
-        for delimiter, header in readings:
-            if "prompt" in map(str.lower, header):
-                if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
-                    raise InputError(f"{path.name} line {number}: two columns are called '{repeated[0]}'.")
-                return number, delimiter, header
-    match = nearest("prompt", seen)
-    hint = f"Is '{match}' meant to be it?" if match else f"The file starts with {seen[:4]}."
-    raise InputError(f"{path.name} line 1: no column is called 'prompt'. {hint}")
+def _find_header(file: TextIO, path: Path, needs_prompt: bool) -> tuple[int, str, list[str]]:
+    """The header is the first line with a `prompt` cell, and the delimiter is the one that gives it that cell.
+
+    Where tasks need no prompt, it may also be the first of the widest lines that hold only names.
+    """
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    readings = [
+        (number, d, [cell.strip() for cell in next(csv.reader([line], delimiter=d, skipinitialspace=True))])
+        for number, line in enumerate(islice(file, _TITLE_LINES), 1)
+        for d in delimiters
+    ]
+    found = next((reading for reading in readings if "prompt" in map(str.lower, reading[2])), None)
+    names = [reading for reading in readings if any(reading[2]) and all(map(_NAME.fullmatch, reading[2]))]
+    if found is None and not needs_prompt:
+        found = max(names, key=lambda reading: sum(map(bool, reading[2])), default=None)
+    if found is None:
+        seen = [cell for _, _, cells in sorted(readings, key=lambda each: (each[0], -len(each[2]))) for cell in cells]
+        match = nearest("prompt", seen)
+        hint = f"Is '{match}' meant to be it?" if match else f"The file starts with {seen[:4]}."
+        missing = "no column is called 'prompt'" if needs_prompt else "there is no header of one-word column names"
+        raise InputError(f"{path.name} line 1: {missing}. {hint}")
+    number, _, header = found
+    if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
+        raise InputError(f"{path.name} line {number}: two columns are called '{repeated[0]}'.")
+    file.seek(0)
+    for _ in range(number):
+        file.readline()
+    return found
 
 
 def _label_cells(place: str, header: list[str], cells: list[str], delimiter: str) -> dict[str, str]:

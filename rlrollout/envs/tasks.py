@@ -2,19 +2,22 @@
 
 import hashlib
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from rlrollout.config.schema import DatasetConfig
+from rlrollout.config.environments import EnvConfig, InteractiveConfig, SeededConfig
 from rlrollout.envs.task_files import read_rows
 from rlrollout.errors import InputError, nearest, suggest
-from rlrollout.types import Message, Task
+from rlrollout.types import HELD_OUT_SEEDS, Message, Task
 
 logger = logging.getLogger(__name__)
 
-_KNOWN_COLUMNS = {"prompt", "system", "answer", "tier"}
+_KNOWN_COLUMNS = {"prompt", "system", "answer", "tier", "skill", "seed"}
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -23,6 +26,24 @@ class TaskSets:
     train: list[Task]
     held_out: list[Task]
 
+    @cached_property
+    def _by_tier(self) -> dict[tuple[bool, str | None], list[Task]]:
+        lists: dict[tuple[bool, str | None], list[Task]] = defaultdict(list)
+        lists[False, None], lists[True, None] = self.train, self.held_out
+        for held_out in (False, True):
+            for task in lists[held_out, None]:
+                if task.tier:
+                    lists[held_out, task.tier].append(task)
+        return lists
+
+    def pick(self, seed: int, tier: object) -> Task:
+        held_out = seed >= HELD_OUT_SEEDS
+        tasks = self._by_tier.get((held_out, None if tier is None else str(tier)))
+        if not tasks:
+            kind = "held-out" if held_out else "training"
+            raise InputError(f"The server has no {kind} task" + ("." if tier is None else f" of tier {tier!r}."))
+        return tasks[seed % HELD_OUT_SEEDS % len(tasks)]
+
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
         for task in self.train:
@@ -30,17 +51,32 @@ class TaskSets:
         return digest.hexdigest()
 
 
-def make_task(place: str, row: Any, system: str | None = None) -> Task:
+def make_task(place: str, row: Any, config: EnvConfig) -> Task:
     if not isinstance(row, Mapping):
         raise InputError(f'{place}: expected an object such as {{"prompt": "..."}}, not {type(row).__name__}.')
     columns = {_column_name(name): value for name, value in row.items()}
-    if "prompt" not in columns:
+    interactive = isinstance(config, InteractiveConfig)
+    if "prompt" not in columns and not interactive:
         match = nearest("prompt", columns)
         hint = f"Is '{match}' meant to be it?" if match else f"It has: {', '.join(columns)}."
         raise InputError(f"{place}: there is no 'prompt'. {hint}")
     if not isinstance(columns.get("system"), str | None):
         raise InputError(f"{place}: 'system' must be text.")
-    return Task(place, _checked_prompt(place, columns.pop("prompt")), columns.get("system") or system, columns)
+    prompt = columns.pop("prompt", None)
+    if interactive:
+        columns["seed"] = _checked_seed(place, columns, prompt)
+    prompt = "" if interactive and not prompt else _checked_prompt(place, prompt)
+    return Task(place, prompt, columns.get("system") or config.system, columns, interactive)
+
+
+def _checked_seed(place: str, columns: dict[str, Any], prompt: Any) -> int:
+    """A row's own, or else one that follows from the row, so that equal rows are the same task."""
+    seed = columns.get("seed")
+    if seed is None or seed == "":
+        return int(_digest(repr((prompt, sorted(columns.items())))), 16) % HELD_OUT_SEEDS
+    if not str(seed).strip().isdecimal():
+        raise InputError(f"{place}: 'seed' must be a whole number of 0 or more, not {seed!r}.")
+    return int(seed)
 
 
 def _column_name(given: object) -> str:
@@ -64,27 +100,55 @@ def _checked_prompt(place: str, prompt: Any) -> str | list[Message]:
     return prompt
 
 
-def read_tasks(key: str, path: str, system: str | None) -> list[Task]:
-    tasks = [make_task(place, row, system) for place, row in read_rows(key, Path(path))]
+def read_tasks(key: str, path: str, config: EnvConfig) -> list[Task]:
+    rows = read_rows(key, Path(path), needs_prompt=not isinstance(config, InteractiveConfig))
+    tasks = [make_task(place, row, config) for place, row in rows]
     if not tasks:
         raise InputError(f"{key}: '{path}' holds no tasks.")
     return tasks
 
 
+def seed_tasks(config: SeededConfig, first_seed: int, count: int) -> list[Task]:
+    """The tiers take turns, so that any first few tasks cover them evenly."""
+    tiers = [{"tier": tier} for tier in config.tiers] if config.tiers else [{}]
+    return [
+        Task(f"seed {seed}", "", config.system, {"seed": seed, **tier}, True)
+        for seed, tier in zip(range(first_seed, first_seed + max(count, len(tiers))), cycle(tiers))
+    ]
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+
+
 def prompt_key(task: Task) -> str:
-    """The same for prompts that differ only in case, spacing or system message."""
-    text = " ".join(str(message.get("content")) for message in task.messages if message["role"] != "system")
-    return hashlib.blake2b(" ".join(text.casefold().split()).encode(errors="replace"), digest_size=8).hexdigest()
+    """The same for prompts that differ only in case, spacing or system message.
+
+    An interactive task is more than its prompt, which many may share, so its seed counts too.
+    """
+    prompt = task.prompt
+    if not isinstance(prompt, str):
+        prompt = " ".join(str(message.get("content")) for message in prompt if message["role"] != "system")
+    text = " ".join(prompt.casefold().split())
+    return _digest(f"{text} {task.columns['seed']} {task.tier}" if task.interactive else text)
 
 
-def load_task_sets(config: DatasetConfig, hold_out: bool) -> TaskSets:
-    tasks = read_tasks("env.path", config.path, config.system)
+def load_task_sets(config: EnvConfig, eval_tasks: int) -> TaskSets:
+    if config.path:
+        tasks = read_tasks("env.path", config.path, config)
+    else:
+        assert isinstance(config, SeededConfig)
+        tasks = seed_tasks(config, 0, config.seeds)
     if config.eval_path:
-        held_out = sorted(read_tasks("env.eval_path", config.eval_path, config.system), key=prompt_key)
-        if hold_out and (shared := _count_shared(held_out, tasks)):
+        held_out = sorted(read_tasks("env.eval_path", config.eval_path, config), key=prompt_key)
+        if eval_tasks and (shared := _count_shared(held_out, tasks)):
             logger.warning(f"{shared} tasks of env.eval_path are in env.path too, so their scores are not held out.")
-        return TaskSets(tasks, held_out if hold_out else [])
-    return split(tasks, config.holdout) if hold_out else TaskSets(tasks, [])
+        return TaskSets(tasks, held_out if eval_tasks else [])
+    if not eval_tasks:
+        return TaskSets(tasks, [])
+    if isinstance(config, SeededConfig) and not config.path:
+        return TaskSets(tasks, seed_tasks(config, HELD_OUT_SEEDS, eval_tasks))
+    return split(tasks, config.holdout)
 
 
 def _count_shared(tasks: Iterable[Task], others: Iterable[Task]) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlrollout.config.schema import Config
-from rlrollout.learner.advantages import advantages
+from rlrollout.learner.advantages import advantages, turn_advantages
 from rlrollout.learner.losses import LOSSES, Tokens, kl_estimate
 from rlrollout.learner.optimizer import MasterOptimizer, default_rate, scheduled_share
 from rlrollout.learner.packing import PackedTree, Sample, split_by_budget
@@ -72,12 +72,9 @@ class Learner:
         }
 
     def pack(self, groups: list[Group]) -> list[MicroBatch]:
-        config, rollout = self._config.learner, self._config.rollout
-        by_group = advantages([group.rewards for group in groups], config.advantage_scale or self._loss.advantage_scale)
+        rollout = self._config.rollout
         episodes = [episode for group in groups for episode in group.scored]
-        gains = [gain for group in by_group for gain in group]
-        if config.mask_truncated:
-            gains = [0.0 if episode.truncated else gain for episode, gain in zip(episodes, gains, strict=True)]
+        gains = self._token_advantages(groups)
         samples = [Sample.of(episode) for episode in episodes]
         lengths = [len(sample.positions) for sample in samples]
         weights = self._loss.episode_weights(lengths, rollout.max_new_tokens)
@@ -88,7 +85,7 @@ class Learner:
             return MicroBatch(
                 tree=PackedTree([samples[index] for index in indices], self.network),
                 sampled=self._tensor([logprob for index in indices for logprob in samples[index].logprobs]),
-                advantages=self._tensor(gains)[indices][owners],
+                advantages=self._tensor([gain for index in indices for gain in gains[index]]),
                 episodes=owners,
                 weights=self._tensor(weights)[indices][owners],
                 fresh=self._tensor(fresh)[indices][owners],
@@ -133,6 +130,21 @@ class Learner:
         self.optimizer.refresh_working_copies()
         self.optimizer.restore(folder)
         self.version = version
+
+    def _token_advantages(self, groups: list[Group]) -> list[list[float]]:
+        """For each scored episode, a value for each sampled token."""
+        config, gains = self._config.learner, []
+        by_group = advantages([group.rewards for group in groups], config.advantage_scale or self._loss.advantage_scale)
+        for group, whole in zip(groups, by_group, strict=True):
+            by_turn = [[gain] * len(episode.turns) for episode, gain in zip(group.scored, whole, strict=True)]
+            if config.credit == "turn":
+                by_turn = turn_advantages(group.scored, whole)
+            for episode, row in zip(group.scored, by_turn, strict=True):
+                kept = 0.0 if config.mask_truncated and episode.truncated else 1.0
+                gains.append(
+                    [kept * gain for turn, gain in zip(episode.turns, row, strict=True) for _ in turn.logprobs]
+                )
+        return gains
 
     def _batch_masks(self, batches: list[MicroBatch]) -> list[Tensor | float]:
         if self._loss.batch_mask is None:

@@ -1,6 +1,8 @@
 """Turns messages into a model's tokens, and its tokens into text."""
 
+import re
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,12 @@ from rlrollout.config.schema import ModelConfig
 from rlrollout.errors import InputError
 from rlrollout.model.loading import reading_model
 from rlrollout.model.source import root_model
-from rlrollout.types import Message
+from rlrollout.model.tool_calls import ToolFormat, describe_tools
+from rlrollout.types import Action, Json, Message
 
 _MARKER = "rlrollout-reply-marker"
+_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
+_BREAK = "\ufdd0"  # a noncharacter: no token may span it
 
 
 class Chat:
@@ -27,16 +32,44 @@ class Chat:
         self._templated = config.chat_template and bool(self.tokenizer.chat_template)
         self._template_args = config.template_args
         self.context_limit = _context_limit(model_config)
-        declared = [self.tokenizer.eos_token_id, model_config.eos_token_id, self._end_of_turn()]
+        declared = [self._end_of_turn(), self.tokenizer.eos_token_id, model_config.eos_token_id]
         with suppress(OSError):  # a model need not have generation settings
             declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
         stops = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
         self.stop_ids = frozenset(token for token in stops if token is not None)
+        self._closing_id = next((token for token in stops if token is not None), 0)
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(re.escape(name) for name in special if len(name) > 1) or "(?!)")
 
-    def encode_prompt(self, messages: list[Message]) -> list[int]:
-        """The tokens after which the model's reply begins."""
-        ids: list[int] = self.tokenizer.encode(self._render(messages), add_special_tokens=not self._templated)
-        return ids
+    def encode_prompt(
+        self, messages: list[Message], tools: list[Json] | None = None, *, trusted: bool = True
+    ) -> list[int]:
+        """The tokens after which the model's reply begins. Unless `trusted`, special tokens' names stay text."""
+        messages = messages if trusted else self._defused(messages)
+        if tools and not self.tool_format.native:
+            messages, tools = describe_tools(messages, tools), None
+        return self._encode(self._render(messages, tools), add_special_tokens=not self._templated)
+
+    def encode_observation(self, reply: list[int], messages: list[Message]) -> list[int]:
+        """What follows a reply's own tokens: the end of its turn, the messages, and the start of the next reply.
+
+        Only this is rendered, never the history, so a template that would rewrite earlier turns cannot.
+        """
+        messages = self._defused(messages or [{"role": "user", "content": ""}])
+        if any(message["role"] == "tool" for message in messages):
+            messages = self.tool_format.results(messages)
+        text = self._after_reply(messages) + ("" if self._templated else "\n\n")
+        ids = self._encode(text)
+        return ids[1:] if ids[:1] == reply[-1:] and ids[0] in self.stop_ids else ids
+
+    def encode_reply(self, action: Action) -> list[int]:
+        """As the model would write it, for a demonstration."""
+        text = action.text + "".join(map(self.tool_format.write, action.tool_calls))
+        return [*self._encode(text), self._closing_id]
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return ToolFormat(self._render if self._templated else None)
 
     def decode_reply(self, ids: list[int]) -> str:
         body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
@@ -46,7 +79,25 @@ class Chat:
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
 
-    def _render(self, messages: list[Message]) -> str:
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        first, *rest = text.split(_BREAK)
+        ids: list[int] = self.tokenizer.encode(first, add_special_tokens=add_special_tokens)
+        return ids + [token for piece in rest for token in self.tokenizer.encode(piece, add_special_tokens=False)]
+
+    def _defused(self, messages: list[Message]) -> list[Message]:
+        def defuse(text: str) -> str:
+            text = text.encode(errors="replace").decode().replace(_BREAK, "")
+            return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+        return [{**message, "content": defuse(message.get("content") or "")} for message in messages]
+
+    def _after_reply(self, messages: list[Message]) -> str:
+        _, found, rest = self._render([*_EXCHANGE, *messages]).partition(_MARKER)
+        if not found:
+            raise InputError("the model's chat template leaves earlier replies out, so it cannot take a second turn")
+        return rest
+
+    def _render(self, messages: list[Message], tools: list[Json] | None = None) -> str:
         if not self._templated:
             return "\n\n".join(message["content"] for message in messages)
         # A prompt that ends with the assistant's words asks the model to go on from them.
@@ -54,6 +105,7 @@ class Chat:
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
@@ -67,8 +119,7 @@ class Chat:
         """The special token with which the template closes a reply. Base models often do not declare it."""
         if not self._templated:
             return None
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
-        closing = self.tokenizer.apply_chat_template(exchange, tokenize=False).partition(_MARKER)[2].strip()
+        closing = self.tokenizer.apply_chat_template(_EXCHANGE, tokenize=False).partition(_MARKER)[2].strip()
         ids: list[int] = self.tokenizer.encode(closing, add_special_tokens=False)
         return ids[0] if ids and ids[0] in self.tokenizer.added_tokens_decoder else None
 

@@ -21,6 +21,7 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     users: int = 0  # running sequences that pass through
     computed: bool = False
+    transient: bool = False  # dropped as soon as it has no users
 
     @property
     def end(self) -> int:
@@ -54,14 +55,14 @@ class Node:
         """A new child with the rest of `tokens`, or this node if there is no rest."""
         if self.end == len(tokens):
             return self
-        child = self.children[tokens[self.end]] = Node(self, self.end, tokens[self.end :])
+        child = self.children[tokens[self.end]] = Node(self, self.end, tokens[self.end :], transient=self.transient)
         return child
 
     def _split(self, length: int) -> "Node":
         # This object stays the lower half, so that whoever holds it still holds the same end.
         assert self.parent is not None
         upper = Node(self.parent, self.start, self.tokens[:length], self.slots[:length])
-        upper.users, upper.computed = self.users, self.computed
+        upper.users, upper.computed, upper.transient = self.users, self.computed, self.transient
         self.parent.children[self.tokens[0]] = upper
         self.parent, self.start = upper, upper.end
         self.tokens, self.slots = self.tokens[length:], self.slots[length:]

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from rlrollout.buffer.group_buffer import GroupBuffer
 from rlrollout.config.schema import Config
-from rlrollout.curriculum.uniform import UniformCurriculum
+from rlrollout.curriculum.base import Curriculum
 from rlrollout.orchestrator.health import Health
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.types import Group, Json
@@ -16,7 +16,7 @@ class Collector:
     def __init__(
         self,
         config: Config,
-        curriculum: UniformCurriculum,
+        curriculum: Curriculum,
         play: Callable[[Group], Awaitable[None]],
         progress: Progress,
     ) -> None:
@@ -25,6 +25,7 @@ class Collector:
         self._buffer = GroupBuffer(config.rollout, config.run.steps)
         self._playing: dict[int, tuple[Group, asyncio.Task[None]]] = {}
         self._replays: deque[tuple[int, int]] = deque()  # group id, task number
+        self._recorded: set[int] = set()  # replays whose first result the curriculum has had
         self._batch: list[Group] = []
         self._unreported: list[Group] = []
         self._counts: Counter[str] = Counter()
@@ -45,7 +46,7 @@ class Collector:
                 self._batch, self.queue_depth, self._next_version = batch, depth, version + 1
                 self._admit()
                 return batch
-            self.health.raise_if_fruitless()
+            self.health.raise_if_fruitless(self.curriculum.promote)
             self._admit()
             self._changed.clear()
             await self._changed.wait()
@@ -99,6 +100,7 @@ class Collector:
         self._counts["started"] -= self._counts.pop("pending")
         self._unreported = list(map(self._load, state["unreported"]))
         again = state["unfinished"] + ([] if keep_ready else state["ready"])
+        self._recorded = {each["id"] for each in state["ready"]}
         self._replays = deque(sorted((each["id"], each["task"]) for each in again))
         for group in map(self._load, state["ready"] if keep_ready else []):
             self._buffer.admit(group, min(episode.policy_version or 0 for episode in group.scored))
@@ -122,6 +124,8 @@ class Collector:
     def _new_group(self) -> Group:
         if self._replays:
             group_id, number = self._replays.popleft()
+            if group_id not in self._recorded:
+                self.curriculum.mark_in_flight(number)
         else:
             group_id, number = self._next_id, self.curriculum.next_task()
             self._next_id += 1
@@ -152,6 +156,8 @@ class Collector:
 
     def _judge(self, group: Group) -> None:
         self.health.observe_group(group)
+        if group.id not in self._recorded:
+            self.curriculum.record(group.task_number, [episode.success for episode in group.scored], group.useful)
         self._progress.recent_groups.append((group.task.id, group.episodes))
         if group.useful:
             self._buffer.finish(group)

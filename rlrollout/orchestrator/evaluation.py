@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from rlrollout.config.loading import load_config
 from rlrollout.config.paths import absolute
 from rlrollout.config.schema import Config
+from rlrollout.envs.slots import all_or_none
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError
 from rlrollout.model.source import check_model
 from rlrollout.orchestrator.plan import with_model_checkpoint
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.scores import compare, summarise
-from rlrollout.orchestrator.startup import load_chat, open_environment
+from rlrollout.orchestrator.startup import check_environment, load_chat, open_slots
 from rlrollout.store.discovery import RUNS, find_checkpoint, runs_newest_first
 from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Group, Json, Sampling, Stream, Task
@@ -42,7 +43,7 @@ async def play_held_out(config: Config, worker: "RolloutWorker", tasks: list[Tas
             progress.done += len(group.episodes)
 
     progress.begin("evaluating", len(groups) * settings.samples)
-    await asyncio.gather(*(play_some() for _ in range(min(len(groups), config.sampler.max_batch))))
+    await all_or_none(play_some() for _ in range(min(len(groups), config.sampler.max_batch)))
     return groups
 
 
@@ -82,10 +83,11 @@ async def evaluate_target(target: Target, against: Target | None, progress: Prog
             "eval.tasks is 0, so nothing is held out. Add eval.tasks=64 env.eval_path=FILE to the command."
         )
     async with AsyncExitStack() as stack:
-        environment, task_sets = await open_environment(config, stack)
+        environment, task_sets = await check_environment(config, stack)
         tasks = task_sets.held_out if config.env.eval_path else _never_trained(task_sets.held_out, targets)
         for each in targets:
             await asyncio.to_thread(check_model, each.config.model.name)
+        await open_slots(environment, task_sets, progress)
         environment.trainer_state.global_step = target.step
         played = []
         for each in targets:

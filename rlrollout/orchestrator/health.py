@@ -1,7 +1,8 @@
 """Notices a run that cannot learn, and says which setting to change."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 
 from rlrollout.config.schema import Config
 from rlrollout.errors import RunError
@@ -26,7 +27,7 @@ class Health:
         self._config = config
         self._streak: list[Group] = []  # of groups that taught nothing
         self._failed_in_a_row = self._skipped_in_a_row = 0
-        self._truncations: deque[bool] = deque(maxlen=_TRUNCATION_WINDOW)
+        self._truncations: deque[str | None] = deque(maxlen=_TRUNCATION_WINDOW)
         self._failure_reasons: set[str] = set()
         self._warned: set[str] = set()
 
@@ -42,13 +43,9 @@ class Health:
             self._streak.append(group)
         self._failed_in_a_row = self._failed_in_a_row + 1 if len(group.scored) < 2 else 0
         self.observe_failures(group)
-        self._truncations.extend(episode.truncated for episode in group.scored)
-        if sum(self._truncations) >= _TRUNCATED_SHARE * _TRUNCATION_WINDOW:
-            limit = self._config.rollout.max_new_tokens
-            self._warn_once(
-                "truncation",
-                f"Nearly all replies are cut off. Raise rollout.max_new_tokens from {limit} if they need more room.",
-            )
+        self._truncations.extend(episode.limit for episode in group.scored)
+        if sum(map(bool, self._truncations)) >= _TRUNCATED_SHARE * _TRUNCATION_WINDOW:
+            self._warn_once("truncation", f"Nearly all episodes are cut short. {self._limit_advice()}")
 
     def observe_failures(self, group: Group) -> None:
         for episode in group.episodes:
@@ -72,7 +69,8 @@ class Health:
                 "gap", f"Sampler and learner log-probs differ by {gap:.2f} a token. Set model.dtype=float32."
             )
 
-    def raise_if_fruitless(self) -> None:
+    def raise_if_fruitless(self, promote: Callable[[], bool]) -> None:
+        """`promote` moves on to harder tasks, if there are any."""
         if not self.fruitless:
             return
         episodes = [episode for group in self._streak for episode in group.episodes]
@@ -84,7 +82,10 @@ class Health:
             )
         successes = sum(episode.success for episode in episodes) / len(episodes)
         if successes >= _MASTERED_SHARE:
-            raise Mastered
+            if not promote():
+                raise Mastered
+            self._streak.clear()
+            return
         rewards = sorted({episode.reward for episode in episodes if episode.reward is not None})
         values = (
             f"always {rewards[0]:g}"
@@ -97,11 +98,18 @@ class Health:
             "Give partial credit in env.reward, add easier tasks, or raise rollout.group_size or rollout.temperature."
         )
         if sum(episode.truncated for episode in episodes) > len(episodes) / 2:
-            advice += " Most replies were cut off, so raise rollout.max_new_tokens."
+            advice += f" Most episodes were cut short. {self._limit_advice()}"
         raise RunError(
             f"Nothing to learn from: in {len(self._streak)} groups in a row (rollout.max_fruitless_groups), "
             f"all members had equal rewards ({values}; {successes:.0%} successes). {advice}"
         )
+
+    def _limit_advice(self) -> str:
+        ((limit, _),) = Counter(filter(None, self._truncations)).most_common(1) or [("", 0)]
+        if not limit.startswith("rollout."):
+            return "The environment ends them."
+        value = getattr(self._config.rollout, limit.removeprefix("rollout."))
+        return f"Raise {limit} from {value} if they need more room." if value else "They fill the model's context."
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

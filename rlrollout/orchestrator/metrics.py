@@ -33,6 +33,7 @@ def step_metrics(groups: list[Group], batch: list[Group], trained_version: int) 
         "groups_trained": len(batch),
         "useful_group_share": len(batch) / len(groups),
         "truncated_share": mean(episode.truncated for episode in scored),
+        "turns_mean": mean(len(episode.turns) for episode in scored),
         "staleness_max": max(staleness),
         "staleness_mean": mean(staleness),
         "entropy": mean(-logprob for episode in scored for turn in episode.turns for logprob in turn.logprobs),

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from rlrollout.config.loading import dump_config
-from rlrollout.curriculum.uniform import UniformCurriculum
-from rlrollout.envs.dataset import DatasetEnvironment
+from rlrollout.curriculum.base import Curriculum
+from rlrollout.envs.base import Environment
 from rlrollout.envs.tasks import TaskSets, prompt_key
 from rlrollout.errors import RunError, describe
 from rlrollout.model.chat import Chat
@@ -25,7 +25,7 @@ from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.scores import summarise
 from rlrollout.orchestrator.stopping import Stopped, unless_stopped
 from rlrollout.rollout.worker import RolloutWorker
-from rlrollout.types import Group, Json, Sampling, Stream
+from rlrollout.types import Episode, Group, Json, Sampling, Stream
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,9 @@ _PROBE_TOKENS = 8
 
 @dataclass
 class Parts:
-    environment: DatasetEnvironment
+    environment: Environment
     tasks: TaskSets
+    curriculum: Curriculum
     fingerprint: str
     chat: Chat
     placement: Placement
@@ -57,8 +58,7 @@ class Orchestrator:
         self._plan, self._progress, self._stop, self._callbacks = plan, progress, stop, callbacks
         self.worker = RolloutWorker(config, parts.environment, parts.chat, self._sampler)
         sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
-        curriculum = UniformCurriculum(parts.tasks.train, config.run.seed)
-        self.collector = Collector(config, curriculum, partial(self.worker.play, sampling=sampling), progress)
+        self.collector = Collector(config, parts.curriculum, partial(self.worker.play, sampling=sampling), progress)
         self._last_gap_step = self._learner.version
         self._began = self._last_step_time = time.monotonic()
 
@@ -69,7 +69,8 @@ class Orchestrator:
     async def begin(self, resumed: ResumePoint | None) -> None:
         if resumed:
             self.collector.restore(resumed.state["collector"], keep_ready=resumed.same_rollouts)
-            await self.parts.environment.check_tasks(self.collector.curriculum.added)
+            if added := self.parts.curriculum.added:
+                await self.parts.environment.check_tasks(added)
             logger.info(f"Resuming from {resumed.checkpoint.path}")
         details = {"name": self._plan.name, "source": self._plan.source}
         keys = map(prompt_key, self.parts.tasks.train + self.collector.curriculum.added)
@@ -153,6 +154,8 @@ class Orchestrator:
             "queue_depth": self.collector.queue_depth,
             "step_seconds": now - self._last_step_time,
         }
+        if curriculum := self.parts.curriculum.stats():
+            metrics["curriculum"] = curriculum
         self._last_step_time = now
         await asyncio.to_thread(self.folder.log_step, metrics, groups)
         self._progress.step = self._step
@@ -170,9 +173,12 @@ class Orchestrator:
     async def _check_gap(self, learned: Json, group: Group) -> None:
         overdue = self._step - self._last_gap_step >= _PROBE_EVERY
         if learned["logprob_gap"] is None and overdue and self._sampler.version == self._step:
-            probe = Group.of(self._step, group.task, 1)
-            await self.worker.reply(probe, Sampling(Stream.PROBE, self.config.rollout.temperature, _PROBE_TOKENS))
-            learned["logprob_gap"] = await self.parts.placement.on_learner(self._learner.gap, probe.episodes[0])
+            probe, sampling = (
+                Episode("probe", self._step, 0),
+                Sampling(Stream.PROBE, self.config.rollout.temperature, _PROBE_TOKENS),
+            )
+            await self.worker.continue_from(probe, group.scored[0].turns[0].prompt_ids, sampling)
+            learned["logprob_gap"] = await self.parts.placement.on_learner(self._learner.gap, probe)
         if learned["logprob_gap"] is not None:
             self._last_gap_step = self._step
         self.collector.health.observe_gap(learned["logprob_gap"])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from rlrollout.config.loading import ConfigSource
 from rlrollout.config.schema import Config
+from rlrollout.curriculum.choice import make_curriculum
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError, RunError
 from rlrollout.model.source import check_model
@@ -16,7 +17,7 @@ from rlrollout.orchestrator.background import Background
 from rlrollout.orchestrator.evaluation import evaluate_target, find_target
 from rlrollout.orchestrator.plan import make_plan
 from rlrollout.orchestrator.progress import Progress
-from rlrollout.orchestrator.startup import load_chat, open_environment
+from rlrollout.orchestrator.startup import check_environment, load_chat, open_slots
 from rlrollout.types import Episode, Group, Json, Sampling, Stream
 
 if TYPE_CHECKING:
@@ -118,7 +119,8 @@ class Run:
 
     async def _check(self) -> Config:
         async with AsyncExitStack() as stack:
-            _, tasks = await open_environment(self.config, stack)
+            _, tasks = await check_environment(self.config, stack, training=True)
+        make_curriculum(tasks.train, self.config.curriculum, self.config.env, self.config.run.seed)
         check_model(self.config.model.name, download=False)
         self._plan.resume_point(tasks.fingerprint())
         return self.config
@@ -132,16 +134,21 @@ class Run:
         if plan.folder.exists():
             plan.claim_folder()
         stack.callback(lambda: plan.folder.release())
-        environment, tasks = await open_environment(plan.config, stack)
+        environment, tasks = await check_environment(plan.config, stack, training=True)
+        config = plan.config
+        curriculum = await asyncio.to_thread(
+            make_curriculum, tasks.train, config.curriculum, config.env, config.run.seed
+        )
         fingerprint = await asyncio.to_thread(tasks.fingerprint)
         resumed = plan.resume_point(fingerprint)
+        await open_slots(environment, tasks, self.progress)
         chat = await load_chat(plan.config, environment, tasks.train + tasks.held_out, self.progress)
         from rlrollout.orchestrator.orchestrator import Orchestrator, Parts
         from rlrollout.orchestrator.placement import place_training
 
         placement = await place_training(plan.config, chat, resumed.checkpoint if resumed else None, stack)
         plan.claim_folder()
-        parts = Parts(environment, tasks, fingerprint, chat, placement)
+        parts = Parts(environment, tasks, curriculum, fingerprint, chat, placement)
         orchestrator = Orchestrator(plan, parts, self.progress, self._stop, self._callbacks)
         await orchestrator.begin(resumed)
         return orchestrator
@@ -160,7 +167,7 @@ class Run:
 
     async def _add_tasks(self, rows: list[Row]) -> None:
         orchestrator = await self._orchestrator()
-        from rlrollout.rollout.worker import check_prompts
+        from rlrollout.rollout.prompts import check_prompts
 
         parts, curriculum = orchestrator.parts, orchestrator.collector.curriculum
         async with self._adding:
@@ -172,8 +179,8 @@ class Run:
             await asyncio.to_thread(check_prompts, parts.chat, tasks)
             if self.done:
                 raise RunError("The run has ended, so it takes no more tasks.")
-            orchestrator.folder.add_prompt_keys(map(prompt_key, tasks))
             curriculum.add(tasks)
+            orchestrator.folder.add_prompt_keys(map(prompt_key, tasks))
 
     async def _rollout(self, rows: list[Row], samples: int, temperature: float | None) -> list[Episode]:
         orchestrator = await self._orchestrator()

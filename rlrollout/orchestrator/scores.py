@@ -1,9 +1,11 @@
 """An evaluation's figures, and their uncertainty. The task is the unit: its samples are not independent."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from statistics import NormalDist, fmean
 
+from rlrollout.curriculum.tiers import sort_tiers
 from rlrollout.orchestrator.metrics import mean, named_means
 from rlrollout.types import Group, Json
 
@@ -48,7 +50,20 @@ def summarise(groups: list[Group]) -> Json:
         "failed": len(episodes) - len(scored),
         "errors": dict(Counter(str(episode.reason) for episode in episodes if episode.reward is None).most_common(3)),
         **named_means(scored),
+        **_breakdown("by_tier", groups, lambda group: group.task.tier),
     }
+
+
+def _breakdown(name: str, groups: list[Group], label: Callable[[Group], str | None]) -> Json:
+    rates = defaultdict(list)
+    for group in groups:
+        rates[label(group)].append(_successes(group) / len(group.episodes))
+    parts = {
+        key: {"success_rate": fmean(own), "success_ci": wilson_interval(fmean(own), len(own)), "tasks": len(own)}
+        for key, own in rates.items()
+        if key is not None
+    }
+    return {name: {key: parts[key] for key in sort_tiers(list(parts))}} if parts else {}
 
 
 def compare(groups: list[Group], baseline: list[Group]) -> Json:

@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from rlrollout.config.schema import Config
-from rlrollout.envs.dataset import DatasetEnvironment
+from rlrollout.envs.base import Environment
+from rlrollout.envs.kinds import make_environment
 from rlrollout.envs.tasks import TaskSets
 from rlrollout.model.source import check_model
 from rlrollout.orchestrator.progress import Progress
@@ -16,20 +17,30 @@ if TYPE_CHECKING:
     from rlrollout.model.chat import Chat
 
 
-async def open_environment(config: Config, stack: AsyncExitStack) -> tuple[DatasetEnvironment, TaskSets]:
-    environment = DatasetEnvironment(config)
+async def check_environment(
+    config: Config, stack: AsyncExitStack, *, training: bool = False
+) -> tuple[Environment, TaskSets]:
+    """Reads and checks the tasks. `Environment.open` then connects or starts the slots."""
+    environment = make_environment(config)
     stack.push_async_callback(environment.close)
+    if training:
+        environment.require_room_for_groups()
     return environment, await environment.load_tasks()
 
 
-async def load_chat(config: Config, environment: DatasetEnvironment, tasks: list[Task], progress: Progress) -> "Chat":
+async def open_slots(environment: Environment, tasks: TaskSets, progress: Progress) -> None:
+    progress.begin("waiting for the environment")
+    await environment.open(tasks)
+
+
+async def load_chat(config: Config, environment: Environment, tasks: list[Task], progress: Progress) -> "Chat":
     """Also pays for importing torch, off the event loop."""
 
     def load() -> "Chat":
         check_model(config.model.name)
         importlib.import_module("rlrollout.orchestrator.placement")
         from rlrollout.model.chat import Chat
-        from rlrollout.rollout.worker import check_prompts
+        from rlrollout.rollout.prompts import check_prompts
 
         chat = Chat(config.model)
         check_prompts(chat, tasks)

@@ -1,47 +1,91 @@
-"""Plays a group: each member's reply from the policy, then the group's scores from the environment."""
+"""Plays a group: each member's conversation in a slot of its own, then the group's scores."""
 
-import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from rlrollout.config.schema import Config
-from rlrollout.envs.dataset import DatasetEnvironment
-from rlrollout.errors import InputError
+from rlrollout.envs.base import Environment
+from rlrollout.envs.play import Play
+from rlrollout.envs.slots import all_or_none
+from rlrollout.errors import EpisodeError, InputError
 from rlrollout.model.chat import Chat
-from rlrollout.types import Episode, Group, Policy, Request, Sampling, Stream, Task, Turn
+from rlrollout.rollout.conversation import Conversation
+from rlrollout.rollout.prompts import encode_task
+from rlrollout.types import Episode, Group, Policy, Sampling, Stream
 
-_TEMPLATE_ALLOWANCE = 1024  # tokens that a chat template may add to a prompt
-_MAX_MEASURED_PROMPTS = 2000
+logger = logging.getLogger(__name__)
+
+PolicyChoice = Callable[[Play], Awaitable[Policy]]
 
 
 class RolloutWorker:
-    def __init__(self, config: Config, environment: DatasetEnvironment, chat: Chat, policy: Policy) -> None:
+    def __init__(self, config: Config, environment: Environment, chat: Chat, policy: Policy) -> None:
         self._config, self._environment, self._chat, self._policy = config, environment, chat, policy
+        self._warned_of_openings = False
 
-    async def play(self, group: Group, sampling: Sampling) -> None:
-        """Leaves every episode scored or failed."""
-        await self.reply(group, sampling)
-        if answered := [episode for episode in group.episodes if episode.status != "failed"]:
-            await self._environment.score(group.task, answered)
-        if sampling.stream is Stream.TRAINING:
+    async def play(self, group: Group, sampling: Sampling, choose_policy: PolicyChoice | None = None) -> None:
+        """Leaves every episode scored or failed. `choose_policy` is asked after each reset."""
+        pool, training = self._environment.pool, sampling.stream is Stream.TRAINING
+        openings: dict[str, list[int]] = {}
+        converse = partial(self._converse, group, sampling, openings, choose_policy)
+
+        async def play_at_once(episodes: list[Episode]) -> list[tuple[Episode, Play]]:
+            slots = await pool.take(len(episodes))
+            members = list(zip(episodes, map(self._environment.start, slots), strict=True))
+            await pool.run(slots, (converse(*member) for member in members))
+            return members
+
+        waves = [group.episodes] if training else [[episode] for episode in group.episodes]
+        played = [member for wave in await all_or_none(map(play_at_once, waves)) for member in wave]
+        await self._environment.score(group.task, [member for member in played if member[0].status != "failed"])
+        if len(openings) > 1 and not self._warned_of_openings:
+            self._warned_of_openings = True
+            logger.warning(
+                f"The members of {group.task.id} were shown different tasks, which makes their rewards hard to "
+                "compare. The environment's reset should depend only on its seed and the task."
+            )
+        if training:
             for episode in group.episodes:
                 self._shape_reward(episode)
 
     async def reply(self, group: Group, sampling: Sampling) -> None:
+        """One reply each to the task's prompt, with no environment and no score."""
         try:
             prompt_ids = encode_task(self._chat, group.task)
         except InputError as error:
             for episode in group.episodes:
                 episode.fail(str(error))
             return
-        room = min(sampling.max_new_tokens, self._chat.context_limit - len(prompt_ids))
+        shown = group.task.messages[-1].get("content") or ""
+        await all_or_none(self.continue_from(episode, prompt_ids, sampling, shown) for episode in group.episodes)
 
-        async def reply_as(episode: Episode) -> None:
-            seed = (self._config.run.seed, sampling.stream, group.id, episode.member)
-            reply = await self._policy.generate(Request(prompt_ids, room, sampling.temperature, seed))
-            text, prompt = self._chat.decode_reply(reply.ids), group.task.messages[-1].get("content") or ""
-            episode.turns.append(Turn(prompt, text, prompt_ids, reply.ids, reply.logprobs, reply.versions))
-            episode.truncated = reply.truncated
+    async def continue_from(self, episode: Episode, prompt_ids: list[int], sampling: Sampling, shown: str = "") -> None:
+        room = self._chat.context_limit - len(prompt_ids)
+        await self._conversation(episode, sampling, self._policy, single_turn=True).reply(
+            prompt_ids, shown, prompt_ids, room
+        )
+        episode.truncated = episode.turns[0].truncated
 
-        await asyncio.gather(*map(reply_as, group.episodes))
+    def _conversation(self, episode: Episode, sampling: Sampling, policy: Policy, single_turn: bool) -> Conversation:
+        seed = (self._config.run.seed, sampling.stream, episode.group, episode.member)
+        return Conversation(self._chat, self._config.rollout, sampling, policy, episode, seed, single_turn)
+
+    async def _converse(
+        self,
+        group: Group,
+        sampling: Sampling,
+        openings: dict[str, list[int]],
+        choose_policy: PolicyChoice | None,
+        episode: Episode,
+        play: Play,
+    ) -> None:
+        try:
+            await play.reset(group.task)
+            policy = await choose_policy(play) if choose_policy else self._policy
+            await self._conversation(episode, sampling, policy, self._environment.single_turn).run(play, openings)
+        except EpisodeError as error:
+            episode.fail(str(error))
 
     def _shape_reward(self, episode: Episode) -> None:
         rollout = self._config.rollout
@@ -54,31 +98,3 @@ class RolloutWorker:
             episode.reward += (
                 min(0, rollout.max_new_tokens - rollout.overlong_tokens - longest) / rollout.overlong_tokens
             )
-
-
-def encode_task(chat: Chat, task: Task) -> list[int]:
-    try:
-        ids = chat.encode_prompt(task.messages)
-    except InputError as error:
-        raise InputError(f"{task.id}: {error}") from None
-    if not 0 < len(ids) < chat.context_limit:
-        raise InputError(
-            f"{task.id}: the prompt has {len(ids)} tokens, which leaves no room for a reply in the model's "
-            f"context of {chat.context_limit}."
-        )
-    return ids
-
-
-def check_prompts(chat: Chat, tasks: list[Task]) -> None:
-    """Encodes the prompts that could be refused: one of each pattern of roles, and the longest."""
-    patterns: dict[tuple[str, ...], Task] = {}
-    long = []
-    for task in tasks:
-        messages = task.messages
-        patterns.setdefault(tuple(message["role"] for message in messages), task)
-        size = sum(len(str(message.get("content")).encode(errors="replace")) for message in messages)
-        if size + _TEMPLATE_ALLOWANCE >= chat.context_limit:
-            long.append((size, task))
-    long.sort(key=lambda entry: -entry[0])
-    for task in [*patterns.values(), *(task for _, task in long[:_MAX_MEASURED_PROMPTS])]:
-        encode_task(chat, task)

@@ -1,7 +1,7 @@
 """The engine as a `Policy`: requests come from the event loop, and decode steps run on another thread."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 
@@ -17,6 +17,7 @@ class LocalSampler:
         """`thread` runs one job at a time, so a weight swap always falls between two decode steps."""
         self._engine, self._thread = engine, thread
         self._arrivals: list[Sequence] = []
+        self._ended: list[Hashable] = []
         self._futures: dict[Sequence, asyncio.Future[Completion]] = {}
         self._decoding: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -39,6 +40,9 @@ class LocalSampler:
             sequence.cancelled = True
             del self._futures[sequence]
 
+    def end(self, conversation: Hashable) -> None:
+        self._ended.append(conversation)
+
     async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Copies `weights`; the caller may change them again once this returns."""
         await asyncio.wrap_future(self._thread.submit(self._engine.load_weights, weights, version))
@@ -56,8 +60,8 @@ class LocalSampler:
     async def _decode(self) -> None:
         try:
             while self._futures:
-                arrivals, self._arrivals = self._arrivals, []
-                for sequence in await asyncio.wrap_future(self._thread.submit(self._step, arrivals)):
+                arrivals, ended, self._arrivals, self._ended = self._arrivals, self._ended, [], []
+                for sequence in await asyncio.wrap_future(self._thread.submit(self._step, arrivals, ended)):
                     if (future := self._futures.get(sequence)) and not future.done():
                         future.set_result(sequence.completion)
                 await asyncio.sleep(0)  # lets those who were answered leave, or ask again in time for the next step
@@ -67,6 +71,8 @@ class LocalSampler:
                 if not future.done():
                     future.set_exception(error)
 
-    def _step(self, arrivals: list[Sequence]) -> list[Sequence]:
+    def _step(self, arrivals: list[Sequence], ended: list[Hashable]) -> list[Sequence]:
+        for conversation in ended:
+            self._engine.scheduler.cache.end(conversation)
         self._engine.scheduler.waiting.extend(arrivals)
         return self._engine.step()

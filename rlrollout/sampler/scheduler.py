@@ -38,7 +38,8 @@ class Scheduler:
         while self.waiting and len(self.running) < self._max_batch:
             sequence = self.waiting[0]
             if not sequence.cancelled:
-                leaf = self.cache.acquire(sequence.request.prompt_ids, sequence.request.max_new_tokens)
+                request = sequence.request
+                leaf = self.cache.acquire(request.prompt_ids, request.max_new_tokens, request.conversation)
                 if leaf is None:
                     self._require_progress(sequence.request)
                     break
@@ -78,7 +79,10 @@ class Scheduler:
     def _remove(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self.running.remove(sequence)
-            self.cache.release(sequence.leaf)
+            if sequence.request.conversation is None or sequence.cancelled:
+                self.cache.release(sequence.leaf)
+            else:
+                self.cache.hold(sequence.leaf, sequence.request.conversation)
 
     def _require_progress(self, request: Request) -> None:
         if not self.running:

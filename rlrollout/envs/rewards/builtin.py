@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from rlrollout.config.schema import RewardConfig
+from rlrollout.config.environments import RewardConfig
 from rlrollout.envs.rewards import text
 from rlrollout.errors import InputError, nearest, suggest
 from rlrollout.types import Task

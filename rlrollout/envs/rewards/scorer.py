@@ -8,25 +8,27 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from rlrollout.config.schema import DatasetConfig, RewardConfig
+from rlrollout.config.environments import EnvConfig, RewardConfig
 from rlrollout.envs.rewards import functions
 from rlrollout.envs.rewards.builtin import TOKEN_MATCH, BuiltinReward
-from rlrollout.envs.worker_process import WorkerPool
+from rlrollout.envs.workers.pool import WorkerPool
 from rlrollout.errors import InputError, RlrolloutError, RunError, suggest
-from rlrollout.types import Episode, Task
+from rlrollout.types import Episode, Json, Task
 
 if TYPE_CHECKING:
     from rlrollout.model.chat import Chat
 
 Outcome = float | RunError | None
 
+_NO_REWARD = "The environment ended the episode without any reward, and env.reward is empty"
+
 
 class Scorer:
-    def __init__(self, config: DatasetConfig, trainer_state: SimpleNamespace) -> None:
+    def __init__(self, config: EnvConfig, trainer_state: SimpleNamespace) -> None:
         self._config, self._trainer_state = config, trainer_state
         self._rewards = _by_label(config.reward)
-        self._success_label = config.success_reward or next(iter(self._rewards))
-        if self._success_label not in self._rewards:
+        self._success_label = config.success_reward or next(iter(self._rewards), "")
+        if self._success_label and self._success_label not in self._rewards:
             hint = suggest(self._success_label, self._rewards)
             raise InputError(f"env.success_reward: '{self._success_label}' is not among env.reward. {hint}")
         self._builtins = {label: BuiltinReward(each) for label, each in self._rewards.items() if ":" not in each.name}
@@ -61,8 +63,9 @@ class Scorer:
 
                 self._in_process[label] = TokenMatch(chat.tokenizer, chat.stop_ids)
 
-    async def score(self, task: Task, episodes: list[Episode]) -> None:
-        by_label = {label: await self._outcomes(label, task, episodes) for label in self._rewards}
+    async def score(self, task: Task, episodes: list[Episode], attributes: list[Json | None]) -> None:
+        """An episode comes with the reward and success that its slot gave, if it gave a reward."""
+        by_label = {label: await self._outcomes(label, task, episodes, attributes) for label in self._rewards}
         for index, episode in enumerate(episodes):
             self._combine(episode, {label: outcomes[index] for label, outcomes in by_label.items()})
 
@@ -78,15 +81,25 @@ class Scorer:
                 if not math.isfinite(outcome * self._rewards[label].weight):
                     return episode.fail(f"The reward {label} gave {outcome}")
                 values[label] = outcome
-        if not values:
-            return episode.fail(f"The reward {', '.join(outcomes)} gave None")
+        own = episode.reward
+        if not values and own is None:
+            return episode.fail(f"The reward {', '.join(outcomes)} gave None" if outcomes else _NO_REWARD)
+        if own is not None and outcomes:
+            episode.metrics["rewards/env"] = own
         episode.metrics |= {f"rewards/{label}": value for label, value in values.items()}
-        episode.reward = math.fsum(self._rewards[label].weight * value for label, value in values.items())
-        episode.success = values.get(self._success_label, -math.inf) >= self._config.success_threshold
+        episode.reward = math.fsum(
+            [own or 0, *(self._rewards[label].weight * value for label, value in values.items())]
+        )
+        if own is None or self._config.success_reward:
+            episode.success = values.get(self._success_label, -math.inf) >= self._config.success_threshold
         return None
 
-    async def _outcomes(self, label: str, task: Task, episodes: list[Episode]) -> list[Outcome]:
+    async def _outcomes(
+        self, label: str, task: Task, episodes: list[Episode], attributes: list[Json | None]
+    ) -> list[Outcome]:
         keywords, seconds = self._keywords(task, episodes), self._config.reward_timeout
+        if any(each is not None for each in attributes):
+            keywords["environments"] = [SimpleNamespace(**each or {}) for each in attributes]
         if label in self._in_process:
             return list(await asyncio.to_thread(self._in_process[label], **keywords))
         reward = self._rewards[label]
@@ -96,7 +109,8 @@ class Scorer:
             if len(episodes) == 1:
                 return [RunError(str(error) or f"it took more than env.reward_timeout, {seconds:g} s")]
             # One odd reply must not cost the others their scores.
-            alone = await asyncio.gather(*(self._outcomes(label, task, [episode]) for episode in episodes))
+            pairs = zip(episodes, attributes, strict=True)
+            alone = await asyncio.gather(*(self._outcomes(label, task, [episode], [own]) for episode, own in pairs))
             return [outcomes[0] for outcomes in alone]
         for index, episode in enumerate(episodes):
             episode.metrics |= {f"logged/{name}": value for name, value in scores.metrics.items()}
@@ -108,11 +122,17 @@ class Scorer:
         return {
             **{name: [task.columns.get(name)] * len(episodes) for name in self._columns},
             "prompts": [task.prompt] * len(episodes),
-            "completions": [e.text if is_text else [{"role": "assistant", "content": e.text}] for e in episodes],
-            "completion_ids": [episode.turns[-1].completion_ids for episode in episodes],
+            "completions": [episode.text if is_text else _exchange(episode) for episode in episodes],
+            "completion_ids": [[token for turn in e.turns for token in turn.completion_ids] for e in episodes],
             "trainer_state": self._trainer_state,
             "environments": None,
         }
+
+
+def _exchange(episode: Episode) -> list[Json]:
+    """The messages from the first reply to the last."""
+    pairs = ((("user", turn.prompt), ("assistant", turn.text)) for turn in episode.turns)
+    return [{"role": role, "content": text} for pair in pairs for role, text in pair][1:]
 
 
 def _by_label(rewards: list[RewardConfig]) -> dict[str, RewardConfig]:

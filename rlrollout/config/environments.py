@@ -1,0 +1,129 @@
+"""The keys under `env`, for each kind of environment."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from rlrollout.config.section import Count, Name, Positive, PositiveCount, Section
+
+
+class RewardConfig(Section):
+    name: Name
+    weight: float = 1.0
+    args: dict[str, Any] = {}
+
+    @property
+    def label(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+def reward_entries(value: Any) -> list[Any]:
+    """One reward or several, each a name or a mapping, as a list of mappings."""
+    entries = value if isinstance(value, list) else [value]
+    return [{"name": entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed)]
+PoolSize = Annotated[int, Field(ge=1, le=4096)]
+
+
+class EnvConfig(Section):
+    paths: ClassVar[tuple[str, ...]] = ("path", "eval_path")
+    targets: ClassVar[tuple[str, ...]] = ()  # keys that hold file.py:name
+
+    kind: str
+    path: Name | None = None
+    eval_path: Name | None = None
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    system: str | None = None
+    reward: list[RewardConfig] = []
+    success_reward: Name | None = None
+    success_threshold: float = 0.99
+    failure_reward: float | None = None
+    reward_timeout: Positive = 60.0
+    reward_workers: PositiveCount = 4
+    pool_size: PoolSize | None = None
+
+    _list_rewards = field_validator("reward", mode="before")(reward_entries)
+
+
+class DatasetConfig(EnvConfig):
+    kind: Literal["dataset"] = "dataset"
+    path: Name
+    reward: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="exact_match")]
+
+
+class InteractiveConfig(EnvConfig):
+    step_timeout: Positive = 60.0
+
+
+class SeededConfig(InteractiveConfig):
+    """An environment that can make up its own tasks, from a seed and a tier."""
+
+    seeds: Annotated[int, Field(ge=1, le=10_000_000)] = 10_000
+    tiers: Annotated[list[int | Name], Field(min_length=1)] | None = None
+    step_rewards: Literal["sum", "last"] = "sum"
+    args: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.tiers and self.path:
+            raise ValueError("env.tiers is for tasks that are seeds. With env.path, give the file a 'tier' column")
+        if self.tiers and len(set(map(str, self.tiers))) < len(self.tiers):
+            raise ValueError("env.tiers names a tier twice")
+        return self
+
+
+class PythonConfig(SeededConfig):
+    targets = ("target",)
+
+    kind: Literal["python"] = "python"
+    target: Name
+
+
+class OpenEnvConfig(SeededConfig):
+    kind: Literal["openenv"] = "openenv"
+    url: Names
+    action_field: Name | None = None
+    observation_field: Names | None = None
+    success_field: Name | None = None
+    tier_field: Name = "tier"
+    token_variable: Name | None = None
+    reconnect_timeout: Positive = 60.0
+
+
+class ReasoningGymConfig(EnvConfig):
+    kind: Literal["reasoning_gym"] = "reasoning_gym"
+    name: Name
+    levels: Annotated[list[Count], Field(min_length=1)] | None = None
+    tasks_per_level: Annotated[int, Field(ge=2, le=1_000_000)] = 500
+    args: dict[str, Any] = {}
+    path: None = None
+    eval_path: None = None
+
+
+ENV_KINDS: dict[str, type[EnvConfig]] = {
+    "dataset": DatasetConfig,
+    "python": PythonConfig,
+    "openenv": OpenEnvConfig,
+    "reasoning_gym": ReasoningGymConfig,
+}
+
+
+def kind_of(value: Any) -> str:
+    """Without `kind`, a key that only one kind needs tells which is meant."""
+    values = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return str(values.get("kind") or ("python" if "target" in values else "openenv" if "url" in values else "dataset"))
+
+
+AnyEnvConfig = Annotated[
+    Annotated[DatasetConfig, Tag("dataset")]
+    | Annotated[PythonConfig, Tag("python")]
+    | Annotated[OpenEnvConfig, Tag("openenv")]
+    | Annotated[ReasoningGymConfig, Tag("reasoning_gym")],
+    Discriminator(kind_of),
+]

@@ -1,0 +1,100 @@
+"""What every kind of environment gives a run: tasks, slots to play them in, and scores."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from rlrollout.config.environments import SeededConfig
+from rlrollout.config.schema import Config
+from rlrollout.envs.play import Play
+from rlrollout.envs.rewards.scorer import Scorer
+from rlrollout.envs.slots import Slot, SlotPool, require_room
+from rlrollout.envs.tasks import TaskSets, load_task_sets, make_task
+from rlrollout.types import Episode, Json, Task
+
+if TYPE_CHECKING:
+    from rlrollout.model.chat import Chat
+
+_MOST_SLOTS_BY_DEFAULT = 256
+
+
+class Environment(ABC):
+    single_turn = False
+
+    def __init__(self, config: Config) -> None:
+        self.config, env = config, config.env
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=config.run.steps, epoch=0.0)
+        self.scorer = Scorer(env, self.trainer_state)
+        self._rewards_are_levels = isinstance(env, SeededConfig) and env.step_rewards == "last"
+        self.pool, self.least_pool_size = SlotPool([]), 1
+
+    @abstractmethod
+    async def make_pool(self, size: int, tasks: TaskSets) -> SlotPool: ...
+
+    def require_room_for_groups(self) -> None:
+        self.least_pool_size = self.config.rollout.group_size
+        require_room(self.pool_size(), self.least_pool_size)
+
+    def pool_size(self) -> int:
+        """By default, room for every episode that may run at once."""
+        rollout = self.config.rollout
+        groups = min(
+            (rollout.max_staleness + 1) * rollout.groups_per_step, _MOST_SLOTS_BY_DEFAULT // rollout.group_size
+        )
+        return self.config.env.pool_size or max(1, groups) * rollout.group_size
+
+    async def load_tasks(self) -> TaskSets:
+        """Also makes every check that needs neither the model nor the network."""
+        tasks = await self.read_tasks()
+        await self.check_tasks(tasks.train + tasks.held_out)
+        return tasks
+
+    async def read_tasks(self) -> TaskSets:
+        return await asyncio.to_thread(load_task_sets, self.config.env, self.config.eval.tasks)
+
+    async def check_tasks(self, tasks: list[Task]) -> None:
+        await self.scorer.check(tasks)
+
+    async def open(self, tasks: TaskSets) -> None:
+        self.pool = await self.make_pool(self.pool_size(), tasks)
+
+    def make_tasks(self, label: str, rows: Iterable[str | Mapping[str, Any]], first_number: int = 1) -> list[Task]:
+        """From rows as in a task file, or bare prompts."""
+        return [
+            make_task(f"{label} {number}", {"prompt": row} if isinstance(row, str | list) else row, self.config.env)
+            for number, row in enumerate(rows, first_number)
+        ]
+
+    def use_tokens_of(self, chat: "Chat") -> None:
+        self.scorer.use_tokens_of(chat)
+
+    def task_for(self, request: Json, tasks: TaskSets) -> Task:
+        """For a client's reset: the task that it spells out, or else the one that its seed and tier pick."""
+        env = self.config.env
+        if request.keys() - {"seed", "tier"} or (isinstance(env, SeededConfig) and not env.path):
+            tiers = env.tiers if isinstance(env, SeededConfig) else None
+            return make_task(
+                "the task", ({"tier": tiers[request["seed"] % len(tiers)]} if tiers else {}) | request, env
+            )
+        return tasks.pick(request["seed"], request.get("tier"))
+
+    def start(self, slot: Slot) -> Play:
+        return Play(slot, levels=self._rewards_are_levels)
+
+    async def score(self, task: Task, played: list[tuple[Episode, Play]]) -> None:
+        """Leaves each episode scored, with its slot's rewards and the reward functions' together, or failed."""
+        env = self.config.env
+        for episode, play in played:
+            unrewarded = play.reward is None and play.observation.stopped and not env.reward
+            episode.reward = 0.0 if unrewarded else play.reward
+            reached = play.reward is not None and play.reward >= env.success_threshold
+            episode.success = reached if play.success is None else play.success
+        if played:
+            episodes = [episode for episode, _ in played]
+            await self.scorer.score(task, episodes, [play.observation.attributes for _, play in played])
+
+    async def close(self) -> None:
+        await self.pool.close()
+        await self.scorer.close()

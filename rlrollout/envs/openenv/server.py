@@ -1,0 +1,102 @@
+"""Serves an environment's slots over OpenEnv's WebSocket protocol, one to each connection."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from http import HTTPStatus
+from itertools import count
+from urllib.parse import urlsplit
+
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.http11 import Request, Response
+
+from rlrollout.addresses import bears, from_a_web_page
+from rlrollout.envs.base import Environment
+from rlrollout.envs.openenv.connection import MAX_FRAME_BYTES, encode
+from rlrollout.envs.openenv.session import SCHEMA, Session, error_frame
+from rlrollout.envs.tasks import TaskSets
+from rlrollout.errors import InputError
+
+TOKEN_VARIABLE = "RLROLLOUT_ENV_TOKEN"
+
+# The kernel answers these probes, so a client that is busy keeps its place, and one that has vanished loses it.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
+
+
+class EnvServer:
+    def __init__(self, environment: Environment, tasks: TaskSets, token: str | None) -> None:
+        self._environment, self._tasks, self._token = environment, tasks, token
+        self._seeds = count()
+
+    async def listen(self, host: str, port: int) -> Server:
+        try:
+            return await serve(
+                self._handle,
+                host,
+                port,
+                process_request=self._route,
+                compression=None,
+                max_size=MAX_FRAME_BYTES,
+                ping_interval=None,
+                close_timeout=2,
+                backlog=1024,
+            )
+        except OSError as error:
+            raise InputError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+
+    def _route(self, connection: ServerConnection, request: Request) -> Response | None:
+        path, pool = urlsplit(request.path).path.rstrip("/"), self._environment.pool
+        authorization, origin, host = (
+            next(iter(request.headers.get_all(name)), None) for name in ("Authorization", "Origin", "Host")
+        )
+        if self._token and path != "/health" and not bears(authorization, self._token):
+            return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header 'Authorization: Bearer TOKEN'.\n")
+        if not self._token and from_a_web_page(origin, host):
+            return connection.respond(HTTPStatus.FORBIDDEN, "Web pages may not use this server.\n")
+        if path == "/ws":
+            return None
+        pages = {
+            "/health": {"status": "healthy", "active_sessions": pool.busy, "max_sessions": len(pool.slots)},
+            "/schema": SCHEMA,
+            "/metadata": {"name": self._environment.config.env.kind, "description": "Served by rlrollout."},
+        }
+        if path not in pages:
+            return connection.respond(HTTPStatus.NOT_FOUND, "Episodes are played on /ws.\n")
+        response = connection.respond(HTTPStatus.OK, encode(pages[path]).decode())  # type: ignore[arg-type]
+        del response.headers["Content-Type"]
+        response.headers["Content-Type"] = "application/json"
+        return response
+
+    async def _handle(self, connection: ServerConnection) -> None:
+        pool = self._environment.pool
+        size = len(pool.slots)
+        if pool.busy == size:
+            full = error_frame(
+                "CAPACITY_REACHED", f"All {size} sessions are taken.", active_sessions=size, max_sessions=size
+            )
+            with suppress(ConnectionClosed):
+                await connection.send(encode(full), text=True)
+            return
+        slots = await pool.take(1)
+        _keep_alive(connection.transport.get_extra_info("socket"))
+        talking = asyncio.create_task(_talk(connection, Session(self._environment, self._tasks, slots[0], self._seeds)))
+        # A client that hangs up in mid-step frees its slot at once.
+        closed = asyncio.create_task(connection.wait_closed())
+        closed.add_done_callback(lambda _: talking.cancel())
+        with suppress(asyncio.CancelledError):
+            await pool.run(slots, [talking])
+
+
+async def _talk(connection: ServerConnection, session: Session) -> None:
+    with suppress(ConnectionClosed):
+        while answer := await session.answer(await connection.recv(decode=False)):
+            await connection.send(encode(answer), text=True)
+
+
+def _keep_alive(peer: socket.socket) -> None:
+    with suppress(OSError):  # the client may be gone already
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

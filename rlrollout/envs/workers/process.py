@@ -1,0 +1,146 @@
+"""Processes that run users' code, where it can use signals, and can be ended if it hangs."""
+
+import asyncio
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypeVar, cast
+
+from rlrollout.envs.workers.main import LENGTH, fork, frame
+from rlrollout.errors import RlrolloutError, RunError
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_PROGRAM = "from rlrollout.envs.workers.main import main; main()"
+
+
+class WorkerProcess(asyncio.Protocol):
+    def __init__(self, pid: int, process: asyncio.subprocess.Process | None = None) -> None:
+        self.alive = True
+        self._pid, self._process = pid, process
+        self._output = asyncio.create_task(_relay_output(process)) if process else None
+        self._loop = asyncio.get_running_loop()
+        self._received = bytearray()
+        self._answer: asyncio.Future[bytes | None] | None = None
+
+    @classmethod
+    async def start(
+        cls, prepare: Callable[[], object], *, keep: tuple[int, ...] = (), environment: Mapping[str, str] | None = None
+    ) -> Self:
+        """Returns once `prepare` has run in the new process, which inherits the descriptors in `keep`."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-u", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid())),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=(theirs.fileno(), *keep),
+                env=environment,
+                start_new_session=True,  # keeps Ctrl-C from it, and lets us end whatever it starts
+            )
+        worker = await cls(process.pid, process).attach(ours)
+        try:
+            await worker.call(prepare)
+        except BaseException:
+            await worker.close()
+            raise
+        return worker
+
+    async def attach(self, channel: socket.socket) -> Self:
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=channel)
+        return self
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Cancelling the call ends the process, since nothing else stops the work."""
+        pickled = None
+        if self.alive:
+            self._transport.write(frame((function, arguments)))
+            self._answer = self._loop.create_future()
+            try:
+                pickled = await self._answer
+            except asyncio.CancelledError:
+                await self.close()
+                raise
+        if pickled is None:
+            await self.close()
+            raise RunError("its process ended" + (f" with code {self._process.returncode}" if self._process else ""))
+        if isinstance(answer := pickle.loads(pickled), RlrolloutError):
+            raise answer
+        return cast(Result, answer)
+
+    async def close(self) -> None:
+        self._kill()
+        self._transport.close()
+        if self._process and self._output:
+            await asyncio.wait([asyncio.create_task(self._process.wait()), self._output], timeout=2)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        if len(received) >= LENGTH.size and len(received) == LENGTH.size + LENGTH.unpack_from(received)[0]:
+            self._deliver(bytes(received[LENGTH.size :]))
+            received.clear()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._kill()
+        self._deliver(None)
+
+    def _deliver(self, answer: bytes | None) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_result(answer)
+
+    def _kill(self) -> None:
+        if self.alive:
+            self.alive = False
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGKILL)
+
+
+async def _relay_output(process: asyncio.subprocess.Process) -> None:
+    assert process.stdout
+    while printed := await process.stdout.read(1 << 16):
+        if text := printed.decode(errors="replace").rstrip():
+            logger.info(text)
+
+
+class WorkerForker:
+    """Prepares one process, and forks workers from it: each starts at once, and shares the memory of its imports."""
+
+    def __init__(self, prepare: Callable[[], object], environment: Mapping[str, str] | None = None) -> None:
+        self._prepare, self._environment = prepare, environment
+        self._template: WorkerProcess | None = None
+        self._turn = asyncio.Lock()
+        self._handover: tuple[socket.socket, socket.socket] | None = None
+
+    async def fork(self) -> WorkerProcess:
+        # Shielded, because a cancelled call would end the template, and every worker with it.
+        return await asyncio.shield(self._fork())
+
+    async def close(self) -> None:
+        if self._template:
+            await self._template.close()
+        for end in self._handover or ():
+            end.close()
+
+    async def _fork(self) -> WorkerProcess:
+        async with self._turn:
+            if not (self._template and self._template.alive):
+                await self.close()
+                self._handover = socket.socketpair()
+                keep = (self._handover[1].fileno(),)
+                self._template = await WorkerProcess.start(self._prepare, keep=keep, environment=self._environment)
+            assert self._handover
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._handover[0], [b"."], [theirs.fileno()])
+            pid = await self._template.call(fork, self._handover[1].fileno())
+        return await WorkerProcess(pid).attach(ours)

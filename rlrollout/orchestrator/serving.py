@@ -1,0 +1,29 @@
+"""`rlrollout serve-env`: a config's environment, without its model."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+
+from rlrollout.addresses import secret_for
+from rlrollout.config.loading import ConfigSource, load_config
+from rlrollout.envs.openenv.server import TOKEN_VARIABLE, EnvServer
+from rlrollout.envs.rewards.builtin import TOKEN_MATCH
+from rlrollout.errors import InputError
+from rlrollout.orchestrator.startup import check_environment
+
+
+async def serve_environment(
+    source: ConfigSource, overrides: Sequence[str], host: str, port: int, announce: Callable[[str, int], None]
+) -> None:
+    """Serves until it is cancelled. `announce` gets the URL and the number of sessions, once clients can connect."""
+    token = secret_for(host, TOKEN_VARIABLE)
+    config = load_config(source, overrides, needs_model=False)
+    if any(reward.name == TOKEN_MATCH for reward in config.env.reward):
+        raise InputError(f"env.reward: {TOKEN_MATCH} needs token ids, and a server's clients send only text.")
+    async with AsyncExitStack() as stack:
+        environment, tasks = await check_environment(config, stack)
+        await environment.open(tasks)
+        async with await EnvServer(environment, tasks, token).listen(host, port) as server:
+            bound = next(iter(server.sockets)).getsockname()[1]
+            announce(f"http://{f'[{host}]' if ':' in host else host}:{bound}", len(environment.pool.slots))
+            await asyncio.Event().wait()
