@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.harness import RLROLLOUT, ROOT, report
 
-SECONDS, ROUNDS = 1.5, 5
+SECONDS, ROUNDS = 1.0, 5
 ENVIRONMENT = """
 class Env:
     def reset(self):

@@ -11,11 +11,13 @@ import urllib.request
 
 import psutil
 import pytest
+import uvloop
 from openenv.core.generic_client import GenericEnvClient
 from scripted import play
 from test_tool_calls import FORMATS, GET_REWARD, SHOP
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect as sync_connect
 
 import rlrollout
 from rlrollout.types import HELD_OUT_SEEDS
@@ -106,6 +108,10 @@ def test_bad_frames_a_full_server_and_dropped_clients_cost_no_place(project, ser
         await client.send(frame if isinstance(frame, str) else json.dumps(frame))
         return json.loads(await client.recv())["data"]
 
+    async def all_free():
+        while await asyncio.to_thread(sessions, url):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
     async def scenario():
         async with connect(address) as first, connect(address) as second, connect(address) as third:
             assert json.loads(await third.recv())["data"]["code"] == "CAPACITY_REACHED"
@@ -123,16 +129,16 @@ def test_bad_frames_a_full_server_and_dropped_clients_cost_no_place(project, ser
             with pytest.raises(ConnectionClosed):
                 await ask(second, "x" * (17 << 20))
         for _ in range(100):
-            while await asyncio.to_thread(sessions, url):  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
+            await all_free()
             client = await connect(address)
             assert "observation" in await ask(client, {"type": "reset"})
             await client.send(json.dumps({"type": "step", "data": {"text": "hang"}}))
             client.transport.abort()
         with pytest.raises(InvalidStatus, match="403"):
             await connect(address, origin="https://page.example")
+        await all_free()
 
-    asyncio.run(asyncio.wait_for(scenario(), 50))
+    uvloop.run(asyncio.wait_for(scenario(), 50))
     assert sessions(url) == 0
 
 
@@ -155,8 +161,11 @@ def test_no_process_or_port_outlives_the_server(cli, project, serve, number):
     server = serve()
     port = int(server.url.rpartition(":")[2])
     assert "Cannot listen" in cli("serve-env", "config.yaml", "--port", port).stderr
-    project.use(f"url: '{server.url}', pool_size: 4")
-    play(project, ["a"])
+    clients = [sync_connect(server.url.replace("http", "ws") + "/ws").__enter__() for _ in range(4)]
+    for client in clients:
+        client.send('{"type": "reset"}')
+        client.recv()
+    clients[0].send('{"type": "step", "data": {"text": "hang"}}')
     children = psutil.Process(server.pid).children(recursive=True)
     os.kill(server.pid, number)
     assert server.wait(10) == (143 if number == signal.SIGTERM else -9) and len(children) >= 5
@@ -165,6 +174,18 @@ def test_no_process_or_port_outlives_the_server(cli, project, serve, number):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.parametrize("fault", ["time.sleep(600)", "sum(range(10**15))", "1 / 0", "__import__('os')._exit(1)"])
+@pytest.mark.parametrize("prefix", ["def", "async def"])
+def test_a_served_environments_fault_costs_one_episode(project, serve, fault, prefix):
+    project.environment(
+        ECHO.replace("def", prefix).replace("self.steps += 1", f"self.steps += {fault} if reply == 'bad' else 1")
+    )
+    project.use(f"url: '{serve('env.step_timeout=0.5', 'env.pool_size=4').url}', pool_size: 4")
+    replies = iter(["bad", *["right"] * 30])
+    episodes, _ = play(project, lambda _: next(replies), groups=3)
+    assert sorted(str(episode.reward) for episode in episodes) == ["1.0"] * 11 + ["None"]
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

@@ -27,7 +27,7 @@ class Environment(ABC):
         self.config, env = config, config.env
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=config.run.steps, epoch=0.0)
         self.scorer = Scorer(env, self.trainer_state)
-        self._rewards_are_levels = isinstance(env, SeededConfig) and env.step_rewards == "last"
+        self.rewards_are_levels = isinstance(env, SeededConfig) and env.step_rewards == "last"
         self.pool, self.least_pool_size = SlotPool([]), 1
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Environment(ABC):
         return tasks.pick(request["seed"], request.get("tier"))
 
     def start(self, slot: Slot) -> Play:
-        return Play(slot, levels=self._rewards_are_levels)
+        return Play(slot, levels=self.rewards_are_levels)
 
     async def score(self, task: Task, played: list[tuple[Episode, Play]]) -> None:
         """Leaves each episode scored, with its slot's rewards and the reward functions' together, or failed."""

@@ -17,7 +17,7 @@ class Play:
         self.opening: list[Message] = []
         self.success: bool | None = None
         self.steps = 0
-        self._rewards: list[float] = []
+        self.rewards: list[float] = []
 
     @property
     def done(self) -> bool:
@@ -26,7 +26,7 @@ class Play:
     @property
     def reward(self) -> float | None:
         # Rounded, so that two ways to the same score do not differ in their last bit and look worth learning from.
-        return round(math.fsum(self._rewards), 12) if self._rewards else None
+        return round(math.fsum(self.rewards), 12) if self.rewards else None
 
     async def reset(self, task: Task) -> Observation:
         self.observation = await self.slot.reset(task)
@@ -50,7 +50,7 @@ class Play:
                 raise EpisodeError(f"The environment gave the reward {observation.reward}")
             if self._levels:
                 observation.reward -= self.reward or 0.0
-            self._rewards.append(observation.reward)
+            self.rewards.append(observation.reward)
         if observation.success is not None:
             self.success = observation.success
         self.observation = observation

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import uvloop
+
 from rlrollout.config.paths import require_file
 from rlrollout.errors import InputError, describe, suggest
 
@@ -53,7 +55,7 @@ def settled(result: Any) -> Any:
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for the life of the process, since a user's HTTP client stays tied to its first loop."""
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     return loop
 

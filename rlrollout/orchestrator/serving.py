@@ -23,7 +23,13 @@ async def serve_environment(
     async with AsyncExitStack() as stack:
         environment, tasks = await check_environment(config, stack)
         await environment.open(tasks)
-        async with await EnvServer(environment, tasks, token).listen(host, port) as server:
+        server = await EnvServer(environment, tasks, token).listen(host, port)
+        try:
             bound = next(iter(server.sockets)).getsockname()[1]
             announce(f"http://{f'[{host}]' if ':' in host else host}:{bound}", len(environment.pool.slots))
             await asyncio.Event().wait()
+        finally:
+            for connection in server.connections:
+                connection.transport.abort()
+            server.close()
+            await server.wait_closed()

@@ -6,7 +6,6 @@ import random
 import time
 import urllib.request
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 import orjson
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.server import broadcast
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from rlrollout.addresses import is_loopback
@@ -141,6 +141,8 @@ class Connection:
     def __init__(self, servers: Servers, place: int) -> None:
         self._servers, self._place = servers, place
         self._socket: ClientConnection | None = None
+        self._deadline = 0.0  # of the request in flight
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def address(self) -> Address:
@@ -151,20 +153,27 @@ class Connection:
         socket = self._socket
         if socket is None:
             raise Lost(f"The connection to {self.address.http} is closed")
+        # Unlike `send`, this is no coroutine, and lets us read what a full server said before it hung up.
+        broadcast([socket], encode(frame), text=True)
+        self._deadline = time.monotonic() + self._servers.step_seconds
+        if self._timer is None:
+            self._check_deadline()
         try:
-            async with asyncio.timeout(self._servers.step_seconds):
-                with suppress(ConnectionClosed):  # a full server says so, and then hangs up
-                    await socket.send(encode(frame), text=True)
-                answer = orjson.loads(await socket.recv(decode=False))
+            answer = orjson.loads(await socket.recv(decode=False))
             kind, data = answer["type"], answer["data"]
             if kind not in ("error", "state" if frame["type"] == "state" else "observation") or type(data) is not dict:
                 raise TypeError
         except BaseException as error:
             # An answer that came late would be taken for the next request's.
+            timed_out = (
+                self._socket is None and isinstance(error, ConnectionClosed) and time.monotonic() >= self._deadline
+            )
             self.abort()
-            if reason := _fault(error, self._servers.step_seconds):
+            if reason := _fault(TimeoutError() if timed_out else error, self._servers.step_seconds):
                 raise Lost(f"{self.address.http} {reason}") from None
             raise
+        finally:
+            self._deadline = 0.0
         if kind == "error":
             raise Refused(self.address.http, data)
         self._servers.down_since = None
@@ -192,14 +201,22 @@ class Connection:
             attempt += 1
 
     def abort(self) -> None:
-        if self._socket:
-            self._socket.transport.abort()
-            self._socket = None
+        socket, self._socket = self._socket, None
+        if socket and not socket.transport.is_closing():
+            socket.transport.abort()
 
     async def close(self) -> None:
         socket, self._socket = self._socket, None
         if socket:
             await socket.close()
+
+    def _check_deadline(self) -> None:
+        """One timer serves many requests, since a timer for each costs a tenth of a quick step."""
+        self._timer, left = None, self._deadline - time.monotonic()
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_deadline)
+        elif self._deadline:
+            self.abort()
 
     def _note_capacity(self, sessions: Any, pool_size: int) -> None:
         capacities = self._servers.capacities

@@ -1,17 +1,15 @@
 """One client's frames, played in one of our slots."""
 
+import math
 import uuid
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import orjson
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from rlrollout.envs.base import Environment
 from rlrollout.envs.openenv.dialects import NATIVE_MARK
 from rlrollout.envs.play import Play
 from rlrollout.envs.slots import Slot
-from rlrollout.envs.tasks import TaskSets
 from rlrollout.errors import EpisodeError, InputError, RlrolloutError
 from rlrollout.types import Action, Episode, Json, Message, Observation, Task, ToolCall, Turn
 
@@ -54,9 +52,17 @@ def error_frame(code: str, message: str, **details: Any) -> Json:
     return {"type": "error", "data": {"message": message, "code": code, **details}}
 
 
+class Referee(Protocol):
+    """What a session needs from the server as a whole."""
+
+    async def task_for(self, request: Json) -> Task: ...
+
+    async def score(self, task: Task, episode: Episode, play: Play) -> Episode: ...
+
+
 class Session:
-    def __init__(self, environment: Environment, tasks: TaskSets, slot: Slot, seeds: Iterator[int]) -> None:
-        self._environment, self._tasks, self._slot, self._seeds = environment, tasks, slot, seeds
+    def __init__(self, referee: Referee, slot: Slot, max_turns: int, levels: bool) -> None:
+        self._referee, self._slot, self._max_turns, self._levels = referee, slot, max_turns, levels
         self._play: Play | None = None
         self._task, self._episode = Task("", ""), Episode("", 0, 0)
         self._episode_id: object = None
@@ -91,14 +97,8 @@ class Session:
 
     async def _reset(self, data: Json) -> Json:
         self._episode_id = data.pop("episode_id", None) or uuid.uuid4().hex
-        if data.get("seed") is None:
-            data["seed"] = next(self._seeds)
-        if type(data["seed"]) is not int or data["seed"] < 0:
-            raise InputError("'seed' must be a whole number of 0 or more.")
-        self._task = task = self._environment.task_for(data, self._tasks)
-        if self._environment.config.env.reward:
-            await self._environment.scorer.check([task])
-        self._play = play = self._environment.start(self._slot)
+        self._task = task = await self._referee.task_for(data)
+        self._play = play = Play(self._slot, levels=self._levels)
         self._episode = Episode(task.id, 0, 0)
         observation = await play.reset(task)
         observation.content, self._tools = play.opening, observation.tools or []
@@ -120,15 +120,15 @@ class Session:
         calls = tuple(ToolCall(call.name, call.arguments) for call in wire.tool_calls)
         if wire.type == "call_tool":
             calls = (ToolCall(wire.tool_name, wire.arguments or {}),)
-        observation, earned = Observation(), play.reward or 0.0
+        observation, earlier = Observation(), len(play.rewards)
         if wire.type != "finish":
             self._episode.turns.append(Turn(play.observation.text, wire.text or "", [], [], [], []))
             observation = await play.step(Action(wire.text or "", calls))
-        if not play.done and (wire.type == "finish" or play.steps >= self._environment.config.rollout.max_turns):
+        if not play.done and (wire.type == "finish" or play.steps >= self._max_turns):
             await play.finish()
             observation.done = observation.truncated = True
         if observation.done:
-            await self._score(play, observation, earned)
+            await self._score(play, observation, math.fsum(play.rewards[:earlier]))
         if wire.type == "call_tool":
             result = {"content": [{"type": "text", "text": observation.text}], "data": observation.text}
             return _frame(observation, {"tool_name": wire.tool_name, "result": result})
@@ -137,7 +137,7 @@ class Session:
     async def _score(self, play: Play, last: Observation, earned: float) -> None:
         episode = self._episode
         episode.turns = episode.turns or [Turn("", "", [], [], [], [])]
-        await self._environment.score(self._task, [(episode, play)])
+        episode = await self._referee.score(self._task, episode, play)
         if episode.reward is None:
             raise EpisodeError(str(episode.reason))
         last.reward, last.success = round(episode.reward - earned, 12), episode.success

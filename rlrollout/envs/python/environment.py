@@ -10,7 +10,7 @@ from rlrollout.envs.base import Environment
 from rlrollout.envs.python import host
 from rlrollout.envs.slots import SlotPool
 from rlrollout.envs.tasks import TaskSets
-from rlrollout.envs.workers.process import WorkerForker
+from rlrollout.envs.workers.process import WorkerForker, WorkerProcess
 from rlrollout.envs.workers.slot import ProcessSlot
 from rlrollout.errors import EpisodeError, InputError, RunError
 from rlrollout.types import Action, Observation, Task
@@ -41,9 +41,16 @@ class PythonSlot(ProcessSlot):
 
     async def close(self) -> None:
         if self.worker:
-            with suppress(TimeoutError, RunError):
-                await asyncio.wait_for(self.worker.call(host.close), _CLOSE_SECONDS)
-        await super().close()
+            await dismiss(self.worker)
+
+
+async def dismiss(worker: WorkerProcess) -> None:
+    """Gives the user's `close` a moment, and ends the process."""
+    try:
+        with suppress(TimeoutError, RunError):
+            await asyncio.wait_for(worker.call(host.close), _CLOSE_SECONDS)
+    finally:
+        await worker.close()
 
 
 class PythonEnvironment(Environment):
@@ -51,15 +58,15 @@ class PythonEnvironment(Environment):
         super().__init__(config)
         assert isinstance(config.env, PythonConfig)
         self._env = config.env
-        self._forker = WorkerForker(partial(host.preload, config.env.target))
+        self.forker = WorkerForker(partial(host.preload, config.env.target))
 
     async def make_pool(self, size: int, tasks: TaskSets) -> SlotPool:
-        return SlotPool(PythonSlot(self._forker, self._env) for _ in range(size))
+        return SlotPool(PythonSlot(self.forker, self._env) for _ in range(size))
 
     async def check_tasks(self, tasks: list[Task]) -> None:
         await super().check_tasks(tasks)
         columns = {"prompt"}.union(*(task.columns for task in tasks))
-        slot = PythonSlot(self._forker, self._env)
+        slot = PythonSlot(self.forker, self._env)
         try:
             await slot.ensure_started()
             assert slot.worker
@@ -71,4 +78,4 @@ class PythonEnvironment(Environment):
 
     async def close(self) -> None:
         await super().close()
-        await self._forker.close()
+        await self.forker.close()

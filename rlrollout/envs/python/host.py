@@ -86,14 +86,24 @@ def step(text: str, calls: tuple[ToolCall, ...]) -> Observation:
     if _host.tools is None:
         with _blaming("step"):
             observation = read_step(settled(_host.instance.step(text)))
-        return _conclude(observation) if observation.done else observation
+        return conclude(observation) if observation.done else observation
     if not calls:
         return finish()
     return Observation([{"role": "tool", "name": call.name, "content": _host.tools.call(call)} for call in calls])
 
 
+def steps_are_async() -> bool:
+    return inspect.iscoroutinefunction(getattr(_host.instance, "step", None))
+
+
+async def step_in_loop(text: str) -> Observation:
+    """For a caller that runs the event loop itself, and that calls `conclude` at the end."""
+    with _blaming("step"):
+        return read_step(await _host.instance.step(text))
+
+
 def finish() -> Observation:
-    return _conclude(Observation(done=True, stopped=not hasattr(_host.instance, "get_reward")))
+    return conclude(Observation(done=True, stopped=not hasattr(_host.instance, "get_reward")))
 
 
 def solution() -> list[Action] | None:
@@ -114,7 +124,7 @@ def close() -> None:
         settled(_host.instance.close())
 
 
-def _conclude(observation: Observation) -> Observation:
+def conclude(observation: Observation) -> Observation:
     instance = _host.instance
     if hasattr(instance, "get_reward"):
         with _blaming("get_reward"):

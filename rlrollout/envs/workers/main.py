@@ -17,6 +17,7 @@ from rlrollout.errors import RlrolloutError, RunError, describe
 LENGTH = struct.Struct("!Q")
 
 _forks: set[int] = set()
+inherited: list[int] = []  # further descriptors that were handed over with a fork
 
 
 def frame(message: Any) -> bytes:
@@ -28,15 +29,17 @@ def fork(handover: int) -> int:
     """Starts a copy of this process, to serve the socket that waits on `handover`. Returns its id."""
     _forks.difference_update([pid for pid in _forks if os.waitpid(pid, os.WNOHANG)[0]])
     with socket.socket(fileno=os.dup(handover)) as source:
-        (channel,) = socket.recv_fds(source, 1, 1)[1]
+        channel, *others = socket.recv_fds(source, 1, 2)[1]
     parent = os.getpid()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about the thread that only sleeps
         pid = os.fork()
     if pid == 0:
         os.setsid()
         _forks.clear()
+        inherited.extend(others)
         serve(channel, parent)
-    os.close(channel)
+    for descriptor in (channel, *others):
+        os.close(descriptor)
     _forks.add(pid)
     return pid
 
@@ -50,7 +53,7 @@ def serve(channel: int, parent: int) -> NoReturn:
         while header := calls.read(LENGTH.size):
             connection.sendall(_answer(calls.read(*LENGTH.unpack(header))))
     finally:
-        _end()
+        end_process()
 
 
 def _answer(call: bytes) -> bytes:
@@ -66,10 +69,10 @@ def _answer(call: bytes) -> bytes:
 def _end_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
-    _end()
+    end_process()
 
 
-def _end() -> NoReturn:
+def end_process() -> NoReturn:
     for group in (*_forks, 0):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 from rlrollout.envs.workers.main import LENGTH, fork, frame
@@ -78,7 +79,7 @@ class WorkerProcess(asyncio.Protocol):
         return cast(Result, answer)
 
     async def close(self) -> None:
-        self._kill()
+        self.kill()
         self._transport.close()
         if self._process and self._output:
             await asyncio.wait([asyncio.create_task(self._process.wait()), self._output], timeout=2)
@@ -91,14 +92,14 @@ class WorkerProcess(asyncio.Protocol):
             received.clear()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._kill()
+        self.kill()
         self._deliver(None)
 
     def _deliver(self, answer: bytes | None) -> None:
         if self._answer and not self._answer.done():
             self._answer.set_result(answer)
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
         if self.alive:
             self.alive = False
             with suppress(ProcessLookupError, PermissionError):
@@ -121,9 +122,19 @@ class WorkerForker:
         self._turn = asyncio.Lock()
         self._handover: tuple[socket.socket, socket.socket] | None = None
 
-    async def fork(self) -> WorkerProcess:
+    async def fork(self, descriptor: int | None = None) -> WorkerProcess:
         # Shielded, because a cancelled call would end the template, and every worker with it.
-        return await asyncio.shield(self._fork())
+        forking = asyncio.ensure_future(self._fork([] if descriptor is None else [os.dup(descriptor)]))
+        try:
+            return await asyncio.shield(forking)
+        except asyncio.CancelledError:
+            forking.add_done_callback(_kill_unclaimed)
+            raise
+
+    async def preload(self, module: str) -> None:
+        """Imports it now, rather than in each worker."""
+        async with self._turn:
+            await (await self._living_template()).call(_import, module)
 
     async def close(self) -> None:
         if self._template:
@@ -131,16 +142,31 @@ class WorkerForker:
         for end in self._handover or ():
             end.close()
 
-    async def _fork(self) -> WorkerProcess:
+    async def _fork(self, descriptors: list[int]) -> WorkerProcess:
         async with self._turn:
-            if not (self._template and self._template.alive):
-                await self.close()
-                self._handover = socket.socketpair()
-                keep = (self._handover[1].fileno(),)
-                self._template = await WorkerProcess.start(self._prepare, keep=keep, environment=self._environment)
+            template = await self._living_template()
             assert self._handover
             ours, theirs = socket.socketpair()
             with theirs:
-                socket.send_fds(self._handover[0], [b"."], [theirs.fileno()])
-            pid = await self._template.call(fork, self._handover[1].fileno())
+                socket.send_fds(self._handover[0], [b"."], [theirs.fileno(), *descriptors])
+            for descriptor in descriptors:
+                os.close(descriptor)
+            pid = await template.call(fork, self._handover[1].fileno())
         return await WorkerProcess(pid).attach(ours)
+
+    async def _living_template(self) -> WorkerProcess:
+        if not (self._template and self._template.alive):
+            await self.close()
+            self._handover = socket.socketpair()
+            keep = (self._handover[1].fileno(),)
+            self._template = await WorkerProcess.start(self._prepare, keep=keep, environment=self._environment)
+        return self._template
+
+
+def _kill_unclaimed(forking: asyncio.Future[WorkerProcess]) -> None:
+    if not forking.cancelled() and not forking.exception():
+        forking.result().kill()
+
+
+def _import(module: str) -> None:
+    import_module(module)
