@@ -60,6 +60,10 @@ def _rows(role: str, result: Json) -> list[tuple[str, str]]:
         rows += [(f"pass@{k}", f"{rate:.1%}") for k, rate in result["pass_at_k"].items()]
     for tier, part in result.get("by_tier", {}).items():
         rows.append(("", f"tier {tier}: {wording.success(part)} of {part['tasks']} tasks"))
+    if unseen := result.get("unseen"):
+        rows.append(
+            ("unseen", f"{wording.success(unseen)} of {unseen['tasks']} further tasks, from untrained templates")
+        )
     reward = wording.figure(result["reward_mean"])
     if result["failed"]:
         reward += f" over those scored, {wording.figure(result['reward_mean_all'])} with failures as 0"

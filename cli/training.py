@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from pathlib import Path
 
 import typer
 
@@ -46,6 +47,8 @@ def run_training(config: str, overrides: list[str], resume: bool) -> None:
 
 def _closing_words(summary: Json) -> str:
     ending = {"mastered": "Mastered the tasks", "stopped": "Stopped and saved"}.get(summary["status"], "Completed")
+    if summary["status"] == "stopped" and not (Path(summary["run_dir"]) / "checkpoints").exists():
+        ending = "Stopped during the warm start, with nothing saved,"
     counts = ", ".join(f"{count} {status}" for status, count in summary["episodes"].items())
     lines = [
         f"{ending} at step {summary['step']}, after {wording.duration(summary['seconds'])}.",

@@ -32,7 +32,7 @@ def throughput(steps: list[Json]) -> float | None:
 
 def activity(progress: Progress) -> str:
     if progress.total:
-        return f"{progress.activity}: {progress.done} of {progress.total} episodes"
+        return f"{progress.activity}: {progress.done} of {progress.total} {progress.unit}"
     if progress.activity == "waiting for rollouts":
         running, ready = progress.groups_running, progress.groups_ready
         return f"{progress.activity}: {running} groups sampling, acting or being scored, {ready} ready"
@@ -60,4 +60,4 @@ def eval_line(result: Json) -> str:
     return (
         f"eval at step {result['step']}  success {success(result)}  reward {figure(result['reward_mean'])}"
         f"  episodes {result['episodes']}  failed {result['failed']}"
-    )
+    ) + "".join(f"  {tier}: {part['success_rate']:.0%}" for tier, part in result.get("by_tier", {}).items())

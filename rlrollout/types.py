@@ -36,6 +36,7 @@ class Task:
     system: str | None = None
     columns: Json = field(default_factory=dict)
     interactive: bool = False  # then it has a `seed` among its columns
+    apart: bool = False  # held out, of a kind that training never shows, and reported on its own
 
     @property
     def messages(self) -> list[Message]:
@@ -92,6 +93,7 @@ class Stream(IntEnum):
     EVALUATION = 1
     REQUESTED = 2
     PROBE = 3
+    DEMONSTRATION = 4
 
 
 @dataclass(frozen=True)

@@ -106,11 +106,27 @@ class ReasoningGymConfig(EnvConfig):
     eval_path: None = None
 
 
+class AwsConfig(InteractiveConfig):
+    paths = ("files",)
+
+    kind: Literal["aws"] = "aws"
+    files: Names = ["experiments://aws-tasks"]
+    tiers: list[Literal["warmup", "beginner", "intermediate", "advanced", "expert", "drift"]] | None = None
+    templates: Names | None = None
+    tasks_per_template: Annotated[int, Field(ge=1, le=100_000)] = 100
+    chaos: Annotated[float, Field(ge=0, le=10)] = 1.0
+    max_output: PositiveCount = 2000
+    system: str | None = "You operate an AWS account. Reply with one aws command, and then you will see its output."
+    path: None = None
+    eval_path: None = None
+
+
 ENV_KINDS: dict[str, type[EnvConfig]] = {
     "dataset": DatasetConfig,
     "python": PythonConfig,
     "openenv": OpenEnvConfig,
     "reasoning_gym": ReasoningGymConfig,
+    "aws": AwsConfig,
 }
 
 
@@ -124,6 +140,7 @@ AnyEnvConfig = Annotated[
     Annotated[DatasetConfig, Tag("dataset")]
     | Annotated[PythonConfig, Tag("python")]
     | Annotated[OpenEnvConfig, Tag("openenv")]
-    | Annotated[ReasoningGymConfig, Tag("reasoning_gym")],
+    | Annotated[ReasoningGymConfig, Tag("reasoning_gym")]
+    | Annotated[AwsConfig, Tag("aws")],
     Discriminator(kind_of),
 ]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from rlrollout.config.schema import Config
 from rlrollout.errors import InputError, nearest
@@ -35,7 +36,9 @@ def require_file(what: str, path: Path) -> None:
 
 
 def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
-    def anchored(key: str, path: str | None) -> str | None:
+    def anchored(key: str, path: Any) -> Any:
+        if isinstance(path, list):
+            return [anchored(key, each) for each in path]
         if path and path.startswith(SHIPPED):
             return str(absolute(path.removeprefix(SHIPPED), experiments_folder()))
         return path and str(absolute(path, folder_of(key)))
@@ -48,6 +51,7 @@ def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
     return (
         config.replace("run", dir=config.run.dir and str(absolute(config.run.dir)))
         .replace("model", name=_model_name(config.model.name, folder_of("model.name")))
+        .replace("warm_start", path=anchored("warm_start.path", config.warm_start.path))
         .replace(
             "env",
             **{key: anchored(f"env.{key}", getattr(env, key)) for key in env.paths},

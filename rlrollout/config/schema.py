@@ -43,6 +43,18 @@ class CurriculumConfig(Section):
     review_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
 
 
+class WarmStartConfig(Section):
+    path: Name | None = None
+    demonstrations: Count | dict[Name, Count] = 0
+    epochs: PositiveCount = 3
+    batch_size: PositiveCount = 16
+    lr: Positive | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.path or self.demonstrations)
+
+
 class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     groups_per_step: Annotated[int, Field(ge=1, le=65536)] = 4
@@ -120,6 +132,7 @@ class Config(Section):
     model: ModelConfig
     env: AnyEnvConfig
     curriculum: CurriculumConfig = CurriculumConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
     rollout: RolloutConfig = RolloutConfig()
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()

@@ -3,7 +3,7 @@
 from rlrollout.errors import InputError, suggest
 from rlrollout.types import Task
 
-_USUAL_NAMES = ("warmup", "beginner", "easy", "medium", "intermediate", "hard", "advanced", "expert")
+_USUAL_NAMES = ("warmup", "beginner", "easy", "medium", "intermediate", "hard", "advanced", "expert", "drift")
 
 
 def order_tiers(tasks: list[Task], given: list[str] | None) -> list[str]:

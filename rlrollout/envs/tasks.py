@@ -45,10 +45,10 @@ class TaskSets:
         return tasks[seed % HELD_OUT_SEEDS % len(tasks)]
 
     def fingerprint(self) -> str:
-        digest = hashlib.blake2b(digest_size=16)
+        hasher = hashlib.blake2b(digest_size=16)
         for task in self.train:
-            digest.update(repr((task.prompt, task.system, sorted(task.columns.items()))).encode())
-        return digest.hexdigest()
+            hasher.update(repr((task.prompt, task.system, sorted(task.columns.items()))).encode())
+        return hasher.hexdigest()
 
 
 def make_task(place: str, row: Any, config: EnvConfig) -> Task:
@@ -65,7 +65,7 @@ def make_task(place: str, row: Any, config: EnvConfig) -> Task:
     prompt = columns.pop("prompt", None)
     if interactive:
         columns["seed"] = _checked_seed(place, columns, prompt)
-    prompt = "" if interactive and not prompt else _checked_prompt(place, prompt)
+    prompt = "" if interactive and not prompt else checked_messages(place, prompt)
     return Task(place, prompt, columns.get("system") or config.system, columns, interactive)
 
 
@@ -73,7 +73,7 @@ def _checked_seed(place: str, columns: dict[str, Any], prompt: Any) -> int:
     """A row's own, or else one that follows from the row, so that equal rows are the same task."""
     seed = columns.get("seed")
     if seed is None or seed == "":
-        return int(_digest(repr((prompt, sorted(columns.items())))), 16) % HELD_OUT_SEEDS
+        return int(digest(repr((prompt, sorted(columns.items())))), 16) % HELD_OUT_SEEDS
     if not str(seed).strip().isdecimal():
         raise InputError(f"{place}: 'seed' must be a whole number of 0 or more, not {seed!r}.")
     return int(seed)
@@ -84,7 +84,7 @@ def _column_name(given: object) -> str:
     return name.lower() if name.lower() in _KNOWN_COLUMNS else name
 
 
-def _checked_prompt(place: str, prompt: Any) -> str | list[Message]:
+def checked_messages(place: str, prompt: Any) -> str | list[Message]:
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise InputError(f"{place}: 'prompt' is empty.")
     if isinstance(prompt, str):
@@ -117,7 +117,7 @@ def seed_tasks(config: SeededConfig, first_seed: int, count: int) -> list[Task]:
     ]
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
@@ -130,7 +130,7 @@ def prompt_key(task: Task) -> str:
     if not isinstance(prompt, str):
         prompt = " ".join(str(message.get("content")) for message in prompt if message["role"] != "system")
     text = " ".join(prompt.casefold().split())
-    return _digest(f"{text} {task.columns['seed']} {task.tier}" if task.interactive else text)
+    return digest(f"{text} {task.columns['seed']} {task.tier}" if task.interactive else text)
 
 
 def load_task_sets(config: EnvConfig, eval_tasks: int) -> TaskSets:

@@ -71,6 +71,22 @@ class Learner:
             "tokens_packed": sum(batch.tree.size for batch in batches),
         }
 
+    def imitate(self, episodes: list[Episode], rate: float) -> float | None:
+        """One supervised update on the episodes' replies. Returns the loss, or None if the gradient was not finite."""
+        samples = [Sample.of(episode) for episode in episodes]
+        tokens, total = sum(len(sample.positions) for sample in samples), 0.0
+        for indices in split_by_budget(samples, self._budget):
+            tree = PackedTree([samples[index] for index in indices], self.network)
+            loss = -tree.logprobs(self.network, 1.0).sum() / tokens
+            loss.backward()
+            total += float(loss.detach())
+        return total if math.isfinite(self.optimizer.update(rate)) else None
+
+    def start_afresh(self) -> None:
+        """The present weights become the starting model: the optimiser forgets, and KL is measured from them."""
+        self.optimizer.forget()
+        self._reference = self.network.snapshot() if self._reference else None
+
     def pack(self, groups: list[Group]) -> list[MicroBatch]:
         rollout = self._config.rollout
         episodes = [episode for group in groups for episode in group.scored]

@@ -51,6 +51,9 @@ class MasterOptimizer:
         self._adam.zero_grad(set_to_none=False)
         return norm
 
+    def forget(self) -> None:
+        self._adam.state.clear()
+
     def refresh_working_copies(self) -> None:
         for name, weight in self._weights.items():
             weight.data.copy_(self.masters[name])

@@ -34,7 +34,8 @@ async def play_held_out(config: Config, worker: "RolloutWorker", tasks: list[Tas
     default_temperature = config.rollout.temperature if settings.samples > 1 else 0.0
     temperature = default_temperature if settings.temperature is None else settings.temperature
     sampling = Sampling(Stream.EVALUATION, temperature, config.rollout.max_new_tokens)
-    groups = [Group.of(index, task, settings.samples) for index, task in enumerate(tasks[: settings.tasks])]
+    chosen = tasks[: settings.tasks] + [task for task in tasks[settings.tasks :] if task.apart]
+    groups = [Group.of(index, task, settings.samples) for index, task in enumerate(chosen)]
     waiting = iter(groups)
 
     async def play_some() -> None:

@@ -7,14 +7,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from rlrollout.config.loading import dump_config
 from rlrollout.curriculum.base import Curriculum
 from rlrollout.envs.base import Environment
 from rlrollout.envs.tasks import TaskSets, prompt_key
+from rlrollout.envs.transcripts import Transcript
 from rlrollout.errors import RunError, describe
 from rlrollout.model.chat import Chat
+from rlrollout.orchestrator import warm_start
 from rlrollout.orchestrator.collector import Collector
 from rlrollout.orchestrator.evaluation import play_held_out
 from rlrollout.orchestrator.health import Mastered
@@ -38,6 +41,7 @@ class Parts:
     environment: Environment
     tasks: TaskSets
     curriculum: Curriculum
+    transcripts: list[Transcript]
     fingerprint: str
     chat: Chat
     placement: Placement
@@ -60,6 +64,8 @@ class Orchestrator:
         sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
         self.collector = Collector(config, parts.curriculum, partial(self.worker.play, sampling=sampling), progress)
         self._last_gap_step = self._learner.version
+        self._examples: list[Episode] = []  # of a warm start that has not finished
+        self._warm_start: Json | None = None
         self._began = self._last_step_time = time.monotonic()
 
     @property
@@ -72,8 +78,14 @@ class Orchestrator:
             if added := self.parts.curriculum.added:
                 await self.parts.environment.check_tasks(added)
             logger.info(f"Resuming from {resumed.checkpoint.path}")
+            self._warm_start = resumed.state["warm_start"]
+        elif self.config.warm_start.enabled:
+            parts = self.parts
+            self._examples = await warm_start.gather_examples(
+                self.config, self.worker, parts.chat, parts.tasks.train, parts.transcripts, self._progress
+            )
         details = {"name": self._plan.name, "source": self._plan.source}
-        keys = map(prompt_key, self.parts.tasks.train + self.collector.curriculum.added)
+        keys = chain(map(prompt_key, self.parts.curriculum.tasks), (each.key for each in self.parts.transcripts))
         step = resumed.checkpoint.step if resumed else None
         await asyncio.to_thread(self.folder.begin, details, dump_config(self.config), keys, step)
         self.folder.write_summary(self._summary("running"))
@@ -95,10 +107,11 @@ class Orchestrator:
             status, failure = "failed", error
         await self.collector.halt()
         try:
-            await self._save()
-            await self._publish()
-            if status != "stopped":
-                await self._evaluate()
+            if not self._examples:  # half a warm start is no checkpoint, and a resumed run begins it again
+                await self._save()
+                await self._publish()
+                if status != "stopped":
+                    await self._evaluate()
         except Stopped:
             status = "failed" if failure else "stopped"
         except Exception as error:
@@ -113,6 +126,10 @@ class Orchestrator:
 
     async def _train(self) -> None:
         config = self.config
+        if self._examples:
+            imitating = warm_start.imitate(config, self.parts.placement, self._examples, self._progress)
+            self._warm_start, self._examples = await unless_stopped(imitating, self._stop), []
+            await self._save()
         if self._step == 0 or self._due(config.eval.every):
             await self._evaluate()
         self._last_step_time = time.monotonic()
@@ -208,8 +225,16 @@ class Orchestrator:
             "config": self.config.model_dump(),
             "tasks": self.parts.fingerprint,
             "collector": self.collector.state(),
+            "warm_start": self._warm_start,
         }
-        save = partial(self.folder.checkpoints.save, self._step, state, write_tensors, self.config.checkpoint.keep)
+        save = partial(
+            self.folder.checkpoints.save,
+            self._step,
+            state,
+            write_tensors,
+            self.config.checkpoint.keep,
+            bool(self._warm_start),
+        )
         try:
             await asyncio.to_thread(save)
         except Exception as error:
@@ -231,6 +256,7 @@ class Orchestrator:
             "step": self._step,
             "seconds": time.monotonic() - self._began,
             "episodes": self.collector.counts(),
+            "warm_start": self._warm_start,
             "first_eval": evals[0] if evals else None,
             "last_eval": evals[-1] if evals else None,
         }

@@ -61,6 +61,9 @@ async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | No
     thread = _thread("learner", stack)
     device = await _run_on(thread, choose_device, config.model)
     learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device)))
+    if checkpoint and config.learner.kl_coef and (first := Checkpoint.at(checkpoint.path.with_name("step-000000"))):
+        await _run_on(thread, learner.restore, first.path, 0)  # after a warm start, KL is measured from there
+        await _run_on(thread, learner.start_afresh)
     if checkpoint:
         await _run_on(thread, learner.restore, checkpoint.path, checkpoint.step)
     # On a CPU the two take turns with all the cores, which beats fighting over them.

@@ -12,6 +12,7 @@ class Progress:
     activity: str = "checking the tasks"
     done: int = 0  # of the activity's parts, if it has any
     total: int = 0
+    unit: str = "episodes"
     model_ready: bool = False
     folder: Path | None = None
     step: int = 0
@@ -23,8 +24,8 @@ class Progress:
     evals: list[Json] = field(default_factory=list)
     recent_groups: deque[tuple[str, list[Episode]]] = field(default_factory=lambda: deque(maxlen=8))
 
-    def begin(self, activity: str, total: int = 0) -> None:
-        self.activity, self.done, self.total = activity, 0, total
+    def begin(self, activity: str, total: int = 0, unit: str = "episodes") -> None:
+        self.activity, self.done, self.total, self.unit = activity, 0, total, unit
 
     @property
     def seconds_left(self) -> float | None:

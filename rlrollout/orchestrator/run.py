@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from rlrollout.config.loading import ConfigSource
 from rlrollout.config.schema import Config
-from rlrollout.curriculum.choice import make_curriculum
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError, RunError
 from rlrollout.model.source import check_model
@@ -17,7 +16,7 @@ from rlrollout.orchestrator.background import Background
 from rlrollout.orchestrator.evaluation import evaluate_target, find_target
 from rlrollout.orchestrator.plan import make_plan
 from rlrollout.orchestrator.progress import Progress
-from rlrollout.orchestrator.startup import check_environment, load_chat, open_slots
+from rlrollout.orchestrator.startup import check_training, load_chat, open_slots
 from rlrollout.types import Episode, Group, Json, Sampling, Stream
 
 if TYPE_CHECKING:
@@ -119,8 +118,7 @@ class Run:
 
     async def _check(self) -> Config:
         async with AsyncExitStack() as stack:
-            _, tasks = await check_environment(self.config, stack, training=True)
-        make_curriculum(tasks.train, self.config.curriculum, self.config.env, self.config.run.seed)
+            _, tasks, _, _ = await check_training(self.config, stack)
         check_model(self.config.model.name, download=False)
         self._plan.resume_point(tasks.fingerprint())
         return self.config
@@ -134,11 +132,7 @@ class Run:
         if plan.folder.exists():
             plan.claim_folder()
         stack.callback(lambda: plan.folder.release())
-        environment, tasks = await check_environment(plan.config, stack, training=True)
-        config = plan.config
-        curriculum = await asyncio.to_thread(
-            make_curriculum, tasks.train, config.curriculum, config.env, config.run.seed
-        )
+        environment, tasks, curriculum, transcripts = await check_training(plan.config, stack)
         fingerprint = await asyncio.to_thread(tasks.fingerprint)
         resumed = plan.resume_point(fingerprint)
         await open_slots(environment, tasks, self.progress)
@@ -148,7 +142,7 @@ class Run:
 
         placement = await place_training(plan.config, chat, resumed.checkpoint if resumed else None, stack)
         plan.claim_folder()
-        parts = Parts(environment, tasks, curriculum, fingerprint, chat, placement)
+        parts = Parts(environment, tasks, curriculum, transcripts, fingerprint, chat, placement)
         orchestrator = Orchestrator(plan, parts, self.progress, self._stop, self._callbacks)
         await orchestrator.begin(resumed)
         return orchestrator

@@ -31,6 +31,13 @@ def _successes(group: Group) -> int:
 
 
 def summarise(groups: list[Group]) -> Json:
+    apart = [group for group in groups if group.task.apart]
+    return _summarise([group for group in groups if not group.task.apart]) | (
+        {"unseen": _summarise(apart)} if apart else {}
+    )
+
+
+def _summarise(groups: list[Group]) -> Json:
     episodes = [episode for group in groups for episode in group.episodes]
     scored = [episode for group in groups for episode in group.scored]
     rewards = [reward for group in groups for reward in group.rewards]
@@ -51,6 +58,7 @@ def summarise(groups: list[Group]) -> Json:
         "errors": dict(Counter(str(episode.reason) for episode in episodes if episode.reward is None).most_common(3)),
         **named_means(scored),
         **_breakdown("by_tier", groups, lambda group: group.task.tier),
+        **_breakdown("by_skill", groups, lambda group: group.task.skill),
     }
 
 
@@ -68,7 +76,11 @@ def _breakdown(name: str, groups: list[Group], label: Callable[[Group], str | No
 
 def compare(groups: list[Group], baseline: list[Group]) -> Json:
     """Task by task: the difference in success with its 95% interval, and an exact sign test."""
-    differences = [(_successes(a) - _successes(b)) / len(a.episodes) for a, b in zip(groups, baseline, strict=True)]
+    differences = [
+        (_successes(a) - _successes(b)) / len(a.episodes)
+        for a, b in zip(groups, baseline, strict=True)
+        if not a.task.apart
+    ]
     wins, losses = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
     # Agresti and Min's two extra pairs keep the interval open when every task goes the same way.
     count = len(differences) + 2

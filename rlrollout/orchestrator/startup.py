@@ -6,9 +6,12 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from rlrollout.config.schema import Config
+from rlrollout.curriculum.base import Curriculum
+from rlrollout.curriculum.choice import choose_for_demonstration, make_curriculum
 from rlrollout.envs.base import Environment
 from rlrollout.envs.kinds import make_environment
 from rlrollout.envs.tasks import TaskSets
+from rlrollout.envs.transcripts import Transcript, read_transcripts
 from rlrollout.model.source import check_model
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.types import Task
@@ -26,6 +29,17 @@ async def check_environment(
     if training:
         environment.require_room_for_groups()
     return environment, await environment.load_tasks()
+
+
+async def check_training(
+    config: Config, stack: AsyncExitStack
+) -> tuple[Environment, TaskSets, Curriculum, list[Transcript]]:
+    environment, tasks = await check_environment(config, stack, training=True)
+    curriculum = await asyncio.to_thread(make_curriculum, tasks.train, config.curriculum, config.env, config.run.seed)
+    path = config.warm_start.path
+    transcripts = await asyncio.to_thread(read_transcripts, path, config.env, tasks.held_out) if path else []
+    choose_for_demonstration(config, tasks.train)
+    return environment, tasks, curriculum, transcripts
 
 
 async def open_slots(environment: Environment, tasks: TaskSets, progress: Progress) -> None:

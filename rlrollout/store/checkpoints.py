@@ -37,7 +37,9 @@ class Checkpoints:
     def last(self) -> Checkpoint | None:
         return max(self.all(), default=None)
 
-    def save(self, step: int, state: Json, write_tensors: Callable[[Path], None], keep: int) -> Path:
+    def save(
+        self, step: int, state: Json, write_tensors: Callable[[Path], None], keep: int, keep_first: bool = False
+    ) -> Path:
         final = self._folder / f"step-{step:06d}"
         if Checkpoint.at(final):  # a step's weights never change, but the groups in flight do
             write_atomically(final / _STATE, to_line(state))
@@ -56,6 +58,6 @@ class Checkpoints:
             raise
         partial.rename(final)
         flush_to_disk(self._folder)
-        for old in self.all()[:-keep]:
+        for old in self.all()[keep_first:-keep]:
             shutil.rmtree(old.path.rename(old.path.with_name(f".{old.path.name}.partial")))
         return final

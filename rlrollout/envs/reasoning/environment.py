@@ -9,7 +9,7 @@ from rlrollout.config.schema import Config
 from rlrollout.envs.dataset import DatasetEnvironment
 from rlrollout.envs.tasks import TaskSets, make_task, split
 from rlrollout.envs.workers.process import WorkerProcess
-from rlrollout.errors import InputError, require_extra
+from rlrollout.errors import InputError
 
 # Their scorers pass the reply to `eval`, or to SymPy's parser, which calls it.
 EXECUTING_SCORERS = frozenset(
@@ -31,7 +31,6 @@ class ReasoningGymEnvironment(DatasetEnvironment):
     def __init__(self, config: Config) -> None:
         env = config.env
         assert isinstance(env, ReasoningGymConfig)
-        require_extra("reasoning_gym", "reasoning-gym")
         if env.name in EXECUTING_SCORERS:
             raise InputError(f"env.name: '{env.name}' is refused, because its scorer runs the model's text as code.")
         if env.name == "composite":

@@ -26,7 +26,7 @@ _PROGRAM = "from rlrollout.envs.workers.main import main; main()"
 class WorkerProcess(asyncio.Protocol):
     def __init__(self, pid: int, process: asyncio.subprocess.Process | None = None) -> None:
         self.alive = True
-        self._pid, self._process = pid, process
+        self.pid, self._process = pid, process
         self._output = asyncio.create_task(_relay_output(process)) if process else None
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
@@ -103,7 +103,7 @@ class WorkerProcess(asyncio.Protocol):
         if self.alive:
             self.alive = False
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
 
 
 async def _relay_output(process: asyncio.subprocess.Process) -> None:

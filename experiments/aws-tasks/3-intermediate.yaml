@@ -1,0 +1,22 @@
+# Two or three steps. Parts share the values that have the same name.
+- {id: versioned-bucket, tier: intermediate, parts: [create-bucket, enable-versioning]}
+- {id: seeded-bucket, tier: intermediate, parts: [create-bucket, put-object]}
+- {id: queue-and-topic, tier: intermediate, parts: [create-queue, create-topic]}
+- {id: short-lived-logs, tier: intermediate, parts: [create-log-group, set-log-retention]}
+- {id: user-with-secret, tier: intermediate, parts: [create-user, create-secret]}
+- {id: repository-with-parameter, tier: intermediate, parts: [create-repository, put-parameter]}
+- {id: patient-queue, tier: intermediate, parts: [create-queue, set-visibility-timeout]}
+- {id: seeded-table, tier: intermediate, parts: [create-table, put-item]}
+- {id: role-with-policy, tier: intermediate, parts: [create-role, attach-role-policy]}
+- {id: long-lived-stream, tier: intermediate, parts: [create-stream, extend-stream-retention]}
+- {id: release-repository, tier: intermediate, parts: [create-repository, make-tags-immutable]}
+- {id: team-member, tier: intermediate, parts: [create-user, create-group, add-user-to-group]}
+- {id: service-logs, tier: intermediate, parts: [create-log-group, create-log-stream, set-log-retention]}
+- {id: archive-bucket, tier: intermediate, parts: [create-bucket, enable-versioning, put-object]}
+- {id: event-plumbing, tier: intermediate, parts: [create-topic, create-queue, create-log-group]}
+- {id: app-settings, tier: intermediate, parts: [put-parameter, create-secret, create-user]}
+- {id: build-storage, tier: intermediate, parts: [create-repository, create-bucket, create-queue]}
+- {id: fan-out, tier: intermediate, parts: [create-topic, create-queue, subscribe-queue]}
+- {id: private-bucket, tier: intermediate, parts: [create-bucket, block-public-policies, tag-bucket]}
+- {id: streamed-logs, tier: intermediate, unseen: true, parts: [create-log-group, create-log-stream]}
+- {id: alerting-basics, tier: intermediate, unseen: true, parts: [create-group, create-topic, create-secret]}
