@@ -33,6 +33,14 @@ def measure(command, folder, *, environment=None, exit_code=0):
     return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
 
 
+def measure_peer(folder, steps, *options):
+    """Also returns the peer's log of steps."""
+    (folder / "peer.jsonl").unlink(missing_ok=True)
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+    measured = measure([PEER_PYTHON, ROOT / "benchmarks" / "trl_peer.py", steps, *options], folder, environment=allocator)
+    return measured, read_lines(folder / "peer.jsonl")
+
+
 def save_tiny_model(folder):
     """Random weights, with the tests' small tokenizer."""
     script = f"import tiny; tiny.save_model({str(folder)!r}, max_position_embeddings=32768)"

@@ -54,6 +54,8 @@ def _closing_words(summary: Json) -> str:
         f"{ending} at step {summary['step']}, after {wording.duration(summary['seconds'])}.",
         f"Episodes: {counts}.",
     ]
+    if spent := summary["time"]:
+        lines.append(f"Most time ({spent['share']:.0%}) went to {spent['bottleneck']}. {spent['advice']}")
     evals = {result["step"]: result for result in (summary["first_eval"], summary["last_eval"]) if result}
     lines += [f"Held-out success at step {step}: {wording.success(result)}" for step, result in evals.items()]
     return "\n".join([*lines, f"Run: {summary['run_dir']}"])

@@ -11,7 +11,8 @@ env:
   kind: aws
   system: Reply with one aws command.
   chaos: 0 # noticing a silent change is beyond this model
-  max_output: 60
+  patience: 1 # in training, an episode ends at its first command that gains nothing
+  max_output: 40
   templates:
     # One command
     - list-buckets

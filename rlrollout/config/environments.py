@@ -115,6 +115,7 @@ class AwsConfig(InteractiveConfig):
     templates: Names | None = None
     tasks_per_template: Annotated[int, Field(ge=1, le=100_000)] = 100
     chaos: Annotated[float, Field(ge=0, le=10)] = 1.0
+    patience: PositiveCount | None = None
     max_output: PositiveCount = 2000
     system: str | None = "You operate an AWS account. Reply with one aws command, and then you will see its output."
     path: None = None

@@ -86,6 +86,7 @@ class RolloutConfig(Section):
 class SamplerConfig(Section):
     max_batch: PositiveCount = 256
     cache_tokens: PositiveCount | None = None
+    cuda_graphs: bool = True
 
 
 class LearnerConfig(Section):
@@ -97,6 +98,7 @@ class LearnerConfig(Section):
     max_grad_norm: Positive = 1.0
     epochs: PositiveCount = 1
     micro_batch_tokens: PositiveCount | None = None
+    recompute: bool | None = None
     loss: LossName = "default"
     advantage_scale: AdvantageScale | None = None
     credit: Literal["episode", "turn"] = "episode"

@@ -20,6 +20,6 @@ class Section(BaseModel):
     @classmethod
     def _refuse_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
         # Pydantic would read `steps: yes` as 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise ValueError("this key does not take true or false")
         return value

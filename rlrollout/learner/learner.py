@@ -1,8 +1,11 @@
 """Trains the policy on one batch of groups at a time."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,11 +13,15 @@ from torch import Tensor
 from rlrollout.config.schema import Config
 from rlrollout.learner.advantages import advantages, turn_advantages
 from rlrollout.learner.losses import LOSSES, Tokens, kl_estimate
+from rlrollout.learner.memory import MemoryPlan
 from rlrollout.learner.optimizer import MasterOptimizer, default_rate, scheduled_share
 from rlrollout.learner.packing import PackedTree, Sample, split_by_budget
+from rlrollout.model.device import free_bytes
 from rlrollout.model.loading import add_adapter, cast_weights, load_module, restore_weights, save_weights
 from rlrollout.model.network import Network
 from rlrollout.types import Episode, Group, Json
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -33,7 +40,7 @@ class MicroBatch:
 
 class Learner:
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
-        self.version = 0
+        self.version = self._largest_pass = 0
         self._config, self._loss = config, LOSSES[config.learner.loss]
         model = config.model
         module = load_module(model.name, dtype if model.lora else torch.float32).requires_grad_(True)
@@ -44,16 +51,22 @@ class Learner:
         self.optimizer = MasterOptimizer(self.network.trainable(), dtype, config.learner)
         cast_weights(module, dtype)
         self._reference = self.network.snapshot() if config.learner.kl_coef else None
-        self._budget = config.learner.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
+        to_come = (4 + dtype.itemsize) * sum(map(torch.numel, self.optimizer.masters.values()))  # gradients, sampler
+        self.memory = MemoryPlan(config.learner, module.config, dtype, device, free_bytes(device) - to_come)
 
     def train(self, groups: list[Group]) -> Json | None:
         """One step, and its metrics. None means that the gradient was not finite, and nothing changed."""
         config = self._config.learner
         rate = self.rate * scheduled_share(config, self.version + 1, self._config.run.steps)
-        batches = self.pack(groups)
-        epochs = []
-        for _ in range(config.epochs):
-            metrics = self.backward(batches)
+        batches: list[MicroBatch] = []
+
+        def first_pass() -> dict[str, float]:
+            batches[:] = self.pack(groups)
+            return self.backward(batches)
+
+        samples, epochs = [Sample.of(episode) for group in groups for episode in group.scored], []
+        for epoch_number in range(config.epochs):
+            metrics = self.backward(batches) if epoch_number else self._within_memory(first_pass, samples)
             metrics["grad_norm"] = self.optimizer.update(rate)
             if not math.isfinite(metrics["grad_norm"]):
                 break
@@ -74,12 +87,19 @@ class Learner:
     def imitate(self, episodes: list[Episode], rate: float) -> float | None:
         """One supervised update on the episodes' replies. Returns the loss, or None if the gradient was not finite."""
         samples = [Sample.of(episode) for episode in episodes]
-        tokens, total = sum(len(sample.positions) for sample in samples), 0.0
-        for indices in split_by_budget(samples, self._budget):
-            tree = PackedTree([samples[index] for index in indices], self.network)
-            loss = -tree.logprobs(self.network, 1.0).sum() / tokens
-            loss.backward()
-            total += float(loss.detach())
+        tokens = sum(len(sample.positions) for sample in samples)
+
+        def gather_gradient() -> float:
+            total, passes = 0.0, split_by_budget(samples, self.memory.budget)
+            self.optimizer.begin(len(passes))
+            for indices in passes:
+                tree = PackedTree([samples[index] for index in indices], self.network)
+                loss = -self._forward(tree, 1.0).sum() / tokens
+                loss.backward()
+                total += float(loss.detach())
+            return total
+
+        total = self._within_memory(gather_gradient, samples)
         return total if math.isfinite(self.optimizer.update(rate)) else None
 
     def start_afresh(self) -> None:
@@ -107,17 +127,18 @@ class Learner:
                 fresh=self._tensor(fresh)[indices][owners],
             )
 
-        return [micro_batch(indices) for indices in split_by_budget(samples, self._budget)]
+        return [micro_batch(indices) for indices in split_by_budget(samples, self.memory.budget)]
 
     def backward(self, batches: list[MicroBatch]) -> dict[str, float]:
-        """Adds the whole batch's gradient to the optimiser's."""
+        """Leaves the whole batch's gradient with the optimiser."""
+        self.optimizer.begin(len(batches))
         config = self._config.learner
         limits = self._loss.limits(config)
         totals = dict.fromkeys(["loss", "kl"] if self._reference else ["loss"], 0.0)
         for batch, mask in zip(batches, self._batch_masks(batches), strict=True):
             if self._reference and batch.reference is None:
                 batch.reference = self._score(batch.tree, self._reference)
-            logprobs = batch.tree.logprobs(self.network, self._config.rollout.temperature)
+            logprobs = self._forward(batch.tree, self._config.rollout.temperature)
             if batch.old is None:
                 batch.old = logprobs.detach()
             tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages, batch.episodes)
@@ -146,6 +167,24 @@ class Learner:
         self.optimizer.refresh_working_copies()
         self.optimizer.restore(folder)
         self.version = version
+
+    def _forward(self, tree: PackedTree, temperature: float) -> Tensor:
+        self.network.recompute_layers(self.memory.recomputes(tree.size))
+        self._largest_pass = max(self._largest_pass, tree.size)
+        try:
+            return tree.logprobs(self.network, temperature)
+        finally:
+            self.network.recompute_layers(False)
+
+    def _within_memory(self, gather_gradient: Callable[[], Result], samples: list[Sample]) -> Result:
+        """Starts again with smaller passes whenever memory runs out."""
+        longest = max(len(sample.inputs) for sample in samples)
+        while True:
+            self._largest_pass = 0
+            with suppress(torch.OutOfMemoryError):
+                return gather_gradient()
+            self.optimizer.begin(0)
+            self.memory.shrink(self._largest_pass, longest)
 
     def _token_advantages(self, groups: list[Group]) -> list[list[float]]:
         """For each scored episode, a value for each sampled token."""

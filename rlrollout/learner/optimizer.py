@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from rlrollout.config.schema import LearnerConfig
 
 _STATE_FILE = "optimizer.safetensors"
+_PASSES_IN_WORKING_TYPE = 4
+_NUMBERS_AT_ONCE = 1 << 22
 
 
 def default_rate(parameters: int, lora: bool) -> float:
@@ -32,27 +34,50 @@ class MasterOptimizer:
         """Takes the masters from `weights`, then turns those into working copies of type `dtype`."""
         self._weights, self._max_norm = weights, config.max_grad_norm
         self.masters = {name: weight.detach().float() for name, weight in weights.items()}
+        self.gradients: dict[str, Tensor] = {}
+        self._widen = True
         for name, weight in weights.items():
-            master = self.masters[name]
-            weight.data = master.to(dtype)
-            master.grad = torch.zeros_like(master)
-            weight.register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
+            weight.data = self.masters[name].to(dtype)
+            weight.register_post_accumulate_grad_hook(partial(self._move_gradient, name))
         self._adam = torch.optim.AdamW(
             self.masters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
+        for master in self.masters.values():  # now, so that a model that is too large fails before any rollout
+            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
+
+    def begin(self, passes: int) -> None:
+        """Starts a gradient. A few passes add up in the model's own type, where they round no worse than one does."""
+        self._widen = passes > _PASSES_IN_WORKING_TYPE
+        self.gradients.clear()
+        for weight in self._weights.values():
+            weight.grad = None
 
     def update(self, rate: float) -> float:
         """Applies the gradient gathered so far, and returns its norm. One that is not finite changes nothing."""
-        norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self._max_norm))
-        if math.isfinite(norm):
-            self._adam.param_groups[0]["lr"] = rate
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in self.gradients.values()]
+        norm = float(torch.linalg.vector_norm(torch.stack(norms)))
+        self._adam.param_groups[0]["lr"] = rate
+        # A few tensors at a time, so that the whole gradient never exists in float32.
+        while self.gradients and math.isfinite(norm):
+            names, size = [], 0
+            while self.gradients and size < _NUMBERS_AT_ONCE:
+                name, gradient = self.gradients.popitem()
+                wide = gradient.float()
+                self.masters[name].grad = wide.mul_(self._max_norm / norm) if norm > self._max_norm else wide
+                names.append(name)
+                size += gradient.numel()
             self._adam.step()
-            self.refresh_working_copies()
-        self._adam.zero_grad(set_to_none=False)
+            for name in names:
+                self.masters[name].grad = None
+                self._weights[name].data.copy_(self.masters[name])
+        self.gradients.clear()
         return norm
 
     def forget(self) -> None:
-        self._adam.state.clear()
+        for state in self._adam.state.values():
+            for tensor in state.values():
+                tensor.zero_()
 
     def refresh_working_copies(self) -> None:
         for name, weight in self._weights.items():
@@ -68,12 +93,12 @@ class MasterOptimizer:
     def restore(self, folder: Path) -> None:
         for entry, value in load_file(folder / _STATE_FILE).items():
             name, _, key = entry.partition("/")
-            master = self.masters[name]
-            self._adam.state[master][key] = value.to(master.device, copy=True)
+            self._adam.state[self.masters[name]][key].copy_(value)
 
-
-def _move_gradient(total: Tensor, weight: Tensor) -> None:
-    # Micro-batches add up in fp32, and the model never holds a second full set of gradients.
-    assert weight.grad is not None
-    total.add_(weight.grad)
-    weight.grad = None
+    def _move_gradient(self, name: str, weight: Tensor) -> None:
+        gradient, weight.grad = weight.grad, None
+        assert gradient is not None
+        if name in self.gradients:
+            self.gradients[name].add_(gradient)
+        else:
+            self.gradients[name] = gradient.float() if self._widen else gradient

@@ -1,7 +1,7 @@
 """The attention function that we give to `transformers`, for sampling and training alike."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from rlrollout.model.layout import Layout, TileBatch
+from rlrollout.model.layout import Layout
 
 ATTENTION_NAME = "rlrollout_tree"
 
@@ -35,40 +35,56 @@ def tree_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    layout, heads, key_heads, width = tree_layout, query.shape[1], key.shape[1], query.shape[-1]
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
     if tree_store is not None:
-        key, value = tree_store.write(module.layer_idx, tree_layout.slots, key, value)  # type: ignore[arg-type]
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    attend: Any = partial(_attend, scale=scale, window=sliding_window, softcap=softcap)
-    if torch.is_grad_enabled() and tree_layout.pairs > _MAX_KEPT_KEYS_PER_TOKEN * len(query):
+        key, value = tree_store.write(module.layer_idx, layout.slots, key, value)  # type: ignore[arg-type]
+    # Query heads that share a key head become further rows of one product, so keys are never repeated.
+    query, key, value = (tensor.reshape(len(tensor) * key_heads, -1) for tensor in (query, key, value))
+    if (shape := (heads, key_heads, sliding_window)) not in layout.derived:
+        layout.derived[shape] = _plan(layout, key_heads, heads // key_heads, sliding_window, query.dtype)
+    gathers, output_rows = layout.derived[shape]
+    attend: Any = partial(_attend, scale=width**-0.5 if scaling is None else scaling, softcap=softcap)
+    if torch.is_grad_enabled() and layout.pairs > _MAX_KEPT_KEYS_PER_TOKEN * len(layout.tokens):
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-    outputs = [attend(query, key, value, batch) for batch in tree_layout.batches]
+    outputs = [attend(query, key, value, gather) for gather in gathers]
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return joined.index_select(0, tree_layout.output_rows)[None], None
+    return joined.index_select(0, output_rows).view(1, -1, heads, width), None
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, batch: TileBatch, scale: float, window: int | None, softcap: float | None
-) -> Tensor:
-    (tiles, queries), (_, heads, width), key_heads = batch.rows.shape, query.shape, key.shape[1]
+class _Gather(NamedTuple):
+    """Rows of [tokens x key heads] tensors, in the order [tiles, key heads, tokens]."""
 
-    def gather(source: Tensor, index: Tensor) -> Tensor:
-        # Query heads that share a key head become further rows of one product, so keys are never repeated.
-        picked = source.index_select(0, index.view(-1)).view(tiles, index.shape[1], key_heads, -1)
-        return picked.transpose(1, 2).reshape(tiles, key_heads, -1, width)
+    queries: Tensor
+    keys: Tensor
+    mask: Tensor
 
-    query, key, value = gather(query, batch.rows), gather(key, batch.slots), gather(value, batch.slots)
-    mask = batch.mask(window, query.dtype)[:, None, :, None]
+
+def _plan(
+    layout: Layout, key_heads: int, group: int, window: int | None, dtype: torch.dtype
+) -> tuple[list[_Gather], Tensor]:
+    head = torch.arange(key_heads, device=layout.tokens.device)
+
+    def spread(index: Tensor) -> Tensor:
+        return (index[:, None] * key_heads + head[:, None]).flatten()
+
+    start, place, height = layout.places[:, :, None]
+    gathers = [_Gather(spread(b.rows), spread(b.slots), b.mask(window, dtype, group)) for b in layout.batches]
+    return gathers, (start * key_heads + head * height + place).flatten()
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, gather: _Gather, scale: float, softcap: float | None) -> Tensor:
+    (tiles, _, rows, keys), width, joined_width = gather.mask.shape, key.shape[1], query.shape[1]
+    query = query.index_select(0, gather.queries).view(tiles, -1, rows, width)
+    key, value = (tensor.index_select(0, gather.keys).view(tiles, -1, keys, width) for tensor in (key, value))
     if softcap is None and prefers_fused_kernel(query):
-        mask = mask.expand(-1, -1, -1, heads // key_heads, -1).flatten(2, 3)
-        output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        output = scaled_dot_product_attention(query, key, value, gather.mask, scale=scale)
     else:
         scores = (query * scale) @ key.transpose(2, 3)
         if softcap is not None:
             scores = torch.tanh(scores / softcap) * softcap
-        weights = (scores.unflatten(2, (queries, -1)) + mask).softmax(-1)
-        output = weights.flatten(2, 3) @ value
-    return output.reshape(tiles, key_heads, queries, -1).transpose(1, 2).reshape(tiles * queries, heads, width)
+        output = scores.add_(gather.mask).softmax(-1) @ value
+    return output.reshape(-1, joined_width)
 
 
 def prefers_fused_kernel(query: Tensor) -> bool:

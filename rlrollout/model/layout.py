@@ -4,8 +4,9 @@ Tokens come in tiles of neighbours. A tile attends to the union of its tokens' a
 like size are padded into one batch. The cost follows the tree's depth, not its size.
 """
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,39 +34,54 @@ class TileBatch:
     query_positions: Tensor
     key_positions: Tensor
     related: Tensor  # [tiles, queries, keys]
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, [tiles, queries, keys]."""
-        if window not in self._masks:
-            queries, keys = self.query_positions[:, :, None], self.key_positions[:, None, :]
-            visible = self.related & (keys <= queries)
-            if window is not None:
-                visible &= keys > queries - window
-            self._masks[window] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-        return self._masks[window]
+    def mask(self, window: int | None, dtype: torch.dtype, group: int) -> Tensor:
+        """Additive, [tiles, 1, queries x group, keys], where `group` query heads share a key head."""
+        queries, keys = self.query_positions[:, :, None], self.key_positions[:, None, :]
+        visible = self.related & (keys <= queries)
+        if window is not None:
+            visible &= keys > queries - window
+        additive = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+        return additive[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
 
 
 class Layout:
-    def __init__(self, tiles: list[list[Span]], device: torch.device) -> None:
+    def __init__(self, tiles: list[list[Span]], device: torch.device, *, spare_slot: int | None = None) -> None:
+        """With `spare_slot`, it is padded to one of a few shapes, and the padding's keys are written there."""
         built, row = [], 0
         for spans in tiles:
             built.append(_build_tile(spans, row))
             row += len(built[-1].rows)
         spans = [span for tile in tiles for span in tile]
-        self.tokens = torch.tensor([t for node, first, last in spans for t in node.tokens[first:last]], device=device)
-        self.slots = _join([node.slots[first:last] for node, first, last in spans], device)
-        self.positions = _join([tile.query_positions for tile in built], device)
+        padding = 0 if spare_slot is None else _bucket(row, 8) - row
+        tokens = np.array([t for node, first, last in spans for t in node.tokens[first:last]], np.int64)
+        self.tokens = _join([tokens, np.zeros(padding, np.int64)], device)
+        self.slots = _join([*(node.slots[a:b] for node, a, b in spans), np.full(padding, spare_slot or 0)], device)
+        self.positions = _join([*(tile.query_positions for tile in built), np.zeros(padding, np.int64)], device)
 
         self.batches: list[TileBatch] = []
-        output_rows, offset = np.empty(row, np.int64), 0
-        for batch in _batch_by_size(built, max_pairs=1 << (18 if device.type == "cpu" else 24)):
-            self.batches.append(_pad(batch, device))
+        # For each token: where its tile starts among the batches' joined rows, its place in it, and the tile's height.
+        places, offset = np.zeros((3, row + padding), np.int64), 0
+        max_pairs = 1 << (18 if device.type == "cpu" else 24)
+        for batch in _batch_by_size(built, max_pairs) if spare_slot is None else [built]:
+            self.batches.append(_pad(batch, device, bucketed=spare_slot is not None))
+            height = self.batches[-1].rows.shape[1]
             for tile in batch:
-                output_rows[tile.rows] = offset + np.arange(len(tile.rows))
-                offset += self.batches[-1].rows.shape[1]
-        self.output_rows = torch.from_numpy(output_rows).to(device)  # of each token, in the batches' joined outputs
+                places[0, tile.rows], places[1, tile.rows], places[2, tile.rows] = offset, range(len(tile.rows)), height
+                offset += height
+        self.places = torch.from_numpy(places).to(device)
         self.pairs = sum(batch.related.numel() for batch in self.batches)
+        self.derived: dict[Hashable, Any] = {}  # what one layer works out for the others
+
+    def tensors(self) -> list[Tensor]:
+        own = [self.tokens, self.slots, self.positions, self.places]
+        return own + [tensor for batch in self.batches for tensor in vars(batch).values()]
+
+
+def _bucket(size: int, least: int) -> int:
+    """The next of 1, 1.5, 2, 3, 4, 6... times `least`."""
+    power = least << ((size - 1) // least).bit_length()
+    return power * 3 // 4 if least < power // 2 and size <= power * 3 // 4 else power
 
 
 def _join(arrays: list[Indices], device: torch.device) -> Tensor:
@@ -105,17 +121,19 @@ def _batch_by_size(tiles: list[_Tile], max_pairs: int) -> list[list[_Tile]]:
     return batches
 
 
-def _pad(tiles: list[_Tile], device: torch.device) -> TileBatch:
-    queries = max(len(tile.rows) for tile in tiles)
-    keys = -(-max(len(tile.slots) for tile in tiles) // _KEY_ROUNDING) * _KEY_ROUNDING
-    rows, query_positions = np.zeros((2, len(tiles), queries), np.int64)
-    slots, key_positions = np.zeros((2, len(tiles), keys), np.int64)
-    related = np.zeros((len(tiles), queries, keys), np.bool_)
+def _pad(tiles: list[_Tile], device: torch.device, *, bucketed: bool) -> TileBatch:
+    count, queries, keys = len(tiles), max(len(tile.rows) for tile in tiles), max(len(tile.slots) for tile in tiles)
+    if bucketed:
+        count, queries, keys = _bucket(count, 2), _bucket(queries, 8), _bucket(keys, 128)
+    keys = -(-keys // _KEY_ROUNDING) * _KEY_ROUNDING
+    rows, query_positions = np.zeros((2, count, queries), np.int64)
+    slots, key_positions = np.zeros((2, count, keys), np.int64)
+    slots[:] = tiles[0].slots[0]  # padding must point at numbers: a mask does not hide NaN
+    related = np.zeros((count, queries, keys), np.bool_)
     for index, tile in enumerate(tiles):
         height, width = tile.related.shape
         rows[index, :height], query_positions[index, :height] = tile.rows, tile.query_positions
-        slots[index] = tile.slots[0]  # padding must point at numbers: a mask does not hide NaN
         slots[index, :width], key_positions[index, :width] = tile.slots, tile.key_positions
         related[index, :height, :width] = tile.related
     arrays = (rows, slots, query_positions, key_positions, related)
-    return TileBatch(*(torch.from_numpy(array).to(device) for array in arrays))  # type: ignore[arg-type]
+    return TileBatch(*(torch.from_numpy(array).to(device) for array in arrays))

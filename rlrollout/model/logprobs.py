@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+
+from rlrollout.model.lean_layers import product
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _blocks(
     """For each block: its rows of `weight`, its logits, each target's column, and whether the target is in it."""
     for start in range(0, len(weight), width):
         rows = slice(start, start + width)
-        logits = transform(linear(hidden, weight[rows]))
+        logits = transform(product(hidden, weight[rows]))
         columns = targets[:, None] - start
         clamped = columns.clamp(0, logits.shape[1] - 1)
         yield rows, logits, clamped, clamped == columns
@@ -76,7 +77,7 @@ class _TokenLogprobs(torch.autograd.Function):
             slope = ctx.transform.slope(logits)
             block = logits.sub_(normaliser).exp_().mul_(-upstream).scatter_add_(1, columns, upstream * inside)
             block = (block if slope is None else block.mul_(slope)).to(hidden.dtype)
-            hidden_gradient += block @ weight[rows]
+            hidden_gradient += product(block, weight[rows].T)
             if weight_gradient is not None:
-                torch.mm(block.T, hidden, out=weight_gradient[rows])
+                weight_gradient[rows] = product(block.T, hidden.T)
         return hidden_gradient.to(hidden.dtype), weight_gradient, None, None, None

@@ -1,18 +1,23 @@
 """A `transformers` model, run on prefix trees."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlrollout.model.attention import ATTENTION_NAME, KeyValueStore
 from rlrollout.model.layout import Layout
+from rlrollout.model.lean_layers import use_lean_layers
 
 
 class Network:
     def __init__(self, module: Any) -> None:
         module.set_attn_implementation(ATTENTION_NAME)
+        use_lean_layers(module)
         self.module = module.eval()  # dropout would make the learner disagree with the sampler
         self.device: torch.device = module.device
         self.softcap: float | None = getattr(module.config, "final_logit_softcapping", None)
@@ -34,6 +39,14 @@ class Network:
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
+
+    def recompute_layers(self, wanted: bool) -> None:
+        """Whether the backward pass runs each layer again, instead of keeping its activations."""
+        for layer in self.module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                # Only the layer's own flag, so that the dropout inside it stays off.
+                layer.gradient_checkpointing = layer.training = wanted
+                layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)  # type: ignore[assignment]
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}

@@ -19,7 +19,10 @@ class Collector:
         curriculum: Curriculum,
         play: Callable[[Group], Awaitable[None]],
         progress: Progress,
+        overlapped: bool,
     ) -> None:
+        """`overlapped`: whether the sampler can run while the learner does."""
+        self._overlapped = overlapped
         self.curriculum, self.health = curriculum, Health(config)
         self._rollout, self._play, self._progress = config.rollout, play, progress
         self._buffer = GroupBuffer(config.rollout, config.run.steps)
@@ -44,7 +47,10 @@ class Collector:
             depth = len(self._buffer.ready)
             if batch := self._buffer.take(version):
                 self._batch, self.queue_depth, self._next_version = batch, depth, version + 1
-                self._admit()
+                # Where the two take turns, groups that wait for the next turn make a fuller decode batch.
+                if self._overlapped or self._playing:
+                    self._admit()
+                self._progress.groups_ready = len(self._buffer.ready)
                 return batch
             self.health.raise_if_fruitless(self.curriculum.promote)
             self._admit()

@@ -27,6 +27,7 @@ from rlrollout.orchestrator.plan import Plan, ResumePoint
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.scores import summarise
 from rlrollout.orchestrator.stopping import Stopped, unless_stopped
+from rlrollout.orchestrator.timing import Timing
 from rlrollout.rollout.worker import RolloutWorker
 from rlrollout.types import Episode, Group, Json, Sampling, Stream
 
@@ -62,11 +63,13 @@ class Orchestrator:
         self._plan, self._progress, self._stop, self._callbacks = plan, progress, stop, callbacks
         self.worker = RolloutWorker(config, parts.environment, parts.chat, self._sampler)
         sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
-        self.collector = Collector(config, parts.curriculum, partial(self.worker.play, sampling=sampling), progress)
+        self.collector = Collector(
+            config, parts.curriculum, partial(self.worker.play, sampling=sampling), progress, parts.placement.overlapped
+        )
         self._last_gap_step = self._learner.version
         self._examples: list[Episode] = []  # of a warm start that has not finished
         self._warm_start: Json | None = None
-        self._began = self._last_step_time = time.monotonic()
+        self._began, self._timing = time.monotonic(), Timing()
 
     @property
     def _step(self) -> int:
@@ -132,11 +135,16 @@ class Orchestrator:
             await self._save()
         if self._step == 0 or self._due(config.eval.every):
             await self._evaluate()
-        self._last_step_time = time.monotonic()
+        self._timing.restart()
         while self._step < config.run.steps:
             self._update_trainer_state()
             self._progress.begin("waiting for rollouts")
+            began, busy = time.monotonic(), self._sampler.busy_seconds
             batch = await unless_stopped(self.collector.next_batch(self._step, self._sampler.version), self._stop)
+            waited = time.monotonic() - began
+            sampled = min(waited, self._sampler.busy_seconds - busy)
+            self._timing.add("sample", sampled)
+            self._timing.add("env", waited - sampled)
             if not await self._take_step(batch):
                 continue
             if self._due(config.checkpoint.every):
@@ -148,11 +156,11 @@ class Orchestrator:
         self._progress.begin("learning")
         began = time.monotonic()
         learned = await self.parts.placement.on_learner(self._learner.train, batch)
+        self._timing.add("learn", time.monotonic() - began)
         self.collector.settle_batch(None if learned else "the gradient was not finite")
         self.collector.health.observe_update(applied=learned is not None)
         if learned is None:
             return False
-        learned["learn_seconds"] = time.monotonic() - began
         try:
             if self._due(self.config.rollout.sync_interval):
                 await self._publish()
@@ -162,18 +170,17 @@ class Orchestrator:
         return True
 
     async def _log_step(self, batch: list[Group], learned: Json) -> None:
-        groups, now = self.collector.report(), time.monotonic()
+        groups = self.collector.report()
         metrics = {
             "step": self._step,
             "policy_version": self._step,
             **step_metrics(groups, batch, self._step - 1),
             **learned,
             "queue_depth": self.collector.queue_depth,
-            "step_seconds": now - self._last_step_time,
+            **self._timing.close_step(len(groups), len(batch)),
         }
         if curriculum := self.parts.curriculum.stats():
             metrics["curriculum"] = curriculum
-        self._last_step_time = now
         await asyncio.to_thread(self.folder.log_step, metrics, groups)
         self._progress.step = self._step
         self._progress.metrics.append(metrics)
@@ -257,6 +264,7 @@ class Orchestrator:
             "seconds": time.monotonic() - self._began,
             "episodes": self.collector.counts(),
             "warm_start": self._warm_start,
+            "time": self._timing.summary(self.config, self.parts.environment.single_turn),
             "first_eval": evals[0] if evals else None,
             "last_eval": evals[-1] if evals else None,
         }

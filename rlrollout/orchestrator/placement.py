@@ -7,7 +7,10 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from rlrollout.config.schema import Config
+from rlrollout.errors import RunError
 from rlrollout.learner.learner import Learner
 from rlrollout.model.chat import Chat
 from rlrollout.model.device import choose_device, choose_dtype
@@ -21,13 +24,20 @@ Result = TypeVar("Result")
 
 
 async def _run_on(thread: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
-    return await asyncio.wrap_future(thread.submit(function, *arguments))
+    try:
+        return await asyncio.wrap_future(thread.submit(function, *arguments))
+    except torch.OutOfMemoryError:
+        raise RunError(
+            "The model and its optimiser do not fit the device's memory. "
+            "Set model.lora.rank=16, lower learner.micro_batch_tokens, or choose a smaller model."
+        ) from None
 
 
 @dataclass
 class Placement:
     learner: Learner
     sampler: LocalSampler
+    overlapped: bool  # the two can run at once
     _learner_thread: ThreadPoolExecutor
 
     async def on_learner(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -69,7 +79,7 @@ async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | No
     # On a CPU the two take turns with all the cores, which beats fighting over them.
     sampler_thread = thread if device.type == "cpu" else _thread("sampler", stack)
     sampler = await _start_sampler(config, chat, learner.network.snapshot, learner.version, sampler_thread, stack)
-    return Placement(learner, sampler, thread)
+    return Placement(learner, sampler, sampler_thread is not thread, thread)
 
 
 async def place_sampler(config: Config, chat: Chat, version: int, stack: AsyncExitStack) -> LocalSampler:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -13,12 +14,13 @@ from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import cut
+from rlrollout.sampler.graphs import CudaRecorder, DecodeGraphs
 from rlrollout.sampler.key_values import KeyValuePool, bytes_per_token
 from rlrollout.sampler.packed_linear import pack_linear_layers
 from rlrollout.sampler.prefix_cache import PrefixCache
 from rlrollout.sampler.scheduler import Scheduler, Sequence
 
-_TILES_PER_PASS = 32
+_TILES_PER_PASS = 16
 _CACHE_SHARE_OF_FREE_MEMORY = 0.25
 
 
@@ -32,40 +34,69 @@ class Engine:
         affordable = free_bytes(network.device) * _CACHE_SHARE_OF_FREE_MEMORY
         capacity = config.cache_tokens or int(affordable / bytes_per_token(module.config, network.head.weight.dtype))
         self.scheduler = Scheduler(PrefixCache(capacity), config.max_batch, stop_ids)
-        self._pool = KeyValuePool(capacity)
+        self._pool = KeyValuePool(capacity + 1)
         # A tied output layer goes by the embedding's name, and must change with it.
         first_names = {id(weight): name for name, weight in module.named_parameters()}
         self._source_names = {
             name: first_names[id(weight)] for name, weight in module.named_parameters(remove_duplicate=False)
         }
         self._packed = pack_linear_layers(module)
+        on_cuda = network.device.type == "cuda"
+        # A stream of its own lets decoding overlap the learner's work.
+        self._stream = torch.cuda.Stream(network.device, priority=-1) if on_cuda else None
+        self._wait_for_other_work()
+        self.graphs = DecodeGraphs(self._hidden_states, CudaRecorder) if on_cuda and config.cuda_graphs else None
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         assert weights.keys() <= self._source_names.keys()
-        for name, source in self._source_names.items():
-            if source not in weights:
-                continue
-            if name in self._packed:
-                self._packed[name].load(weights[source])
-            else:
-                self._network.module.get_parameter(name).copy_(weights[source])
+        self._wait_for_other_work()
+        with self._own_stream():
+            for name, source in self._source_names.items():
+                if source in weights and name in self._packed:
+                    self._packed[name].load(weights[source])
+                elif source in weights:
+                    self._network.module.get_parameter(name).copy_(weights[source])
+        if self._stream:
+            self._stream.synchronize()
         self.version = version
         self.scheduler.cache.retire()
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Gives each running sequence one more token, and returns those that ended."""
+        try:
+            with self._own_stream():
+                return self._step()
+        except torch.OutOfMemoryError:
+            raise RunError("The sampler is out of memory. Lower sampler.cache_tokens or sampler.max_batch.") from None
+
+    def _own_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def _wait_for_other_work(self) -> None:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.default_stream(self._network.device))
+
+    def _hidden_states(self, layout: Layout) -> Tensor:
+        return self._network.hidden_states(layout, self._pool)
+
+    def _step(self) -> list[Sequence]:
         scheduler, network = self.scheduler, self._network
         prompt_tiles = cut(scheduler.admit(), network.tile_tokens)
-        if not scheduler.running:
+        if not (count := len(scheduler.running)):
             return []
-        self._pool.reserve(scheduler.cache.extent)
+        spare_slot = scheduler.cache.extent  # the first that no sequence has
+        if self._pool.reserve(spare_slot + 1) and self.graphs is not None:
+            self.graphs.forget()
         while len(prompt_tiles) > _TILES_PER_PASS:
-            network.hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device), self._pool)
+            self._hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device))
             del prompt_tiles[:_TILES_PER_PASS]
-        hidden = network.hidden_states(Layout(prompt_tiles + scheduler.decode_tiles(), network.device), self._pool)
-        logits = LogitTransform(network.softcap)(network.head(hidden[-len(scheduler.running) :]))
+        if self.graphs is not None and self.graphs.working and not prompt_tiles:
+            hidden = self.graphs.run(Layout(scheduler.decode_tiles(), network.device, spare_slot=spare_slot))[:count]
+        else:
+            hidden = self._hidden_states(Layout(prompt_tiles + scheduler.decode_tiles(), network.device))[-count:]
+        logits = LogitTransform(network.softcap)(network.head(hidden))
         tokens, logprobs = _draw(logits, scheduler.running)
         if not all(map(math.isfinite, logprobs)):
             raise RunError("The model's output is not finite. If training led here, lower learner.lr.")

@@ -14,12 +14,15 @@ class KeyValuePool:
         self._size = 0
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def reserve(self, slots: int) -> None:
-        if slots > self._size:
-            self._size = min(self._capacity, max(slots, 2 * self._size))
-            for layer, (keys, values) in self._layers.items():
-                self._layers[layer] = self._allocate(keys), self._allocate(values)
-                self._layers[layer][0][: len(keys)], self._layers[layer][1][: len(values)] = keys, values
+    def reserve(self, slots: int) -> bool:
+        """Whether the tensors had to move."""
+        if slots <= self._size:
+            return False
+        self._size = min(self._capacity, max(slots, 2 * self._size))
+        for layer, (keys, values) in self._layers.items():
+            self._layers[layer] = self._allocate(keys), self._allocate(values)
+            self._layers[layer][0][: len(keys)], self._layers[layer][1][: len(values)] = keys, values
+        return True
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:

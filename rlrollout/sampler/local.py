@@ -1,6 +1,7 @@
 """The engine as a `Policy`: requests come from the event loop, and decode steps run on another thread."""
 
 import asyncio
+import time
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -21,6 +22,7 @@ class LocalSampler:
         self._futures: dict[Sequence, asyncio.Future[Completion]] = {}
         self._decoding: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
+        self.busy_seconds = 0.0
 
     @property
     def version(self) -> int:
@@ -75,4 +77,7 @@ class LocalSampler:
         for conversation in ended:
             self._engine.scheduler.cache.end(conversation)
         self._engine.scheduler.waiting.extend(arrivals)
-        return self._engine.step()
+        began = time.monotonic()
+        ended_now = self._engine.step()
+        self.busy_seconds += time.monotonic() - began
+        return ended_now

@@ -2,7 +2,6 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import groupby
 
 import numpy as np
 
@@ -25,11 +24,17 @@ class Sequence:
         self.random = np.random.default_rng(self.request.seed)
 
 
+def _trunk(leaf: Node) -> Node:
+    """The node at the middle of its prompt. Sequences with the same one have much in common."""
+    return next(node for node in leaf.path() if node.end > leaf.start // 2)
+
+
 class Scheduler:
     def __init__(self, cache: PrefixCache, max_batch: int, stop_ids: frozenset[int]) -> None:
         self.cache, self._max_batch, self._stop_ids = cache, max_batch, stop_ids
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self._families: list[list[Sequence]] | None = None  # of `running`, until it changes
 
     def admit(self) -> list[Span]:
         """Starts waiting sequences in order while they fit, and returns the prompt tokens that nobody has computed."""
@@ -45,6 +50,7 @@ class Scheduler:
                     break
                 sequence.leaf = leaf
                 self.running.append(sequence)
+                self._families = None
             self.waiting.popleft()
         spans = []
         for sequence in self.running[already_running:]:
@@ -55,10 +61,15 @@ class Scheduler:
         return spans
 
     def decode_tiles(self) -> list[list[Span]]:
-        """Each running sequence's newest token, in order. Neighbours with one prompt read its keys once."""
-        newest = [Span(s.leaf, len(s.leaf.tokens) - 1, len(s.leaf.tokens)) for s in self.running]
-        siblings = groupby(newest, key=lambda span: span.node.parent)
-        return [tile for _, spans in siblings for tile in cut(list(spans), _SEQUENCES_PER_TILE)]
+        """Each running sequence's newest token. Those that share most of their context read its keys once."""
+        if self._families is None:
+            families: dict[Node, list[Sequence]] = {}
+            for sequence in self.running:
+                families.setdefault(_trunk(sequence.leaf), []).append(sequence)
+            self._families = list(families.values())
+            self.running = [sequence for family in self._families for sequence in family]
+        newest = ([Span(s.leaf, len(s.leaf.tokens) - 1, len(s.leaf.tokens)) for s in each] for each in self._families)
+        return [tile for spans in newest for tile in cut(spans, _SEQUENCES_PER_TILE)]
 
     def record(self, tokens: list[int], logprobs: list[float], version: int) -> list[Sequence]:
         """Appends a token to each running sequence, and returns those that ended."""
@@ -79,6 +90,7 @@ class Scheduler:
     def _remove(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self.running.remove(sequence)
+            self._families = None
             if sequence.request.conversation is None or sequence.cancelled:
                 self.cache.release(sequence.leaf)
             else:

@@ -15,7 +15,7 @@ from rlrollout.envs.workers.pool import WorkerPool
 from rlrollout.envs.workers.process import WorkerForker
 from rlrollout.envs.workers.slot import ProcessSlot
 from rlrollout.errors import EpisodeError, RunError
-from rlrollout.types import Action, Observation, Task
+from rlrollout.types import HELD_OUT_SEEDS, Action, Observation, Task
 
 Result = TypeVar("Result")
 
@@ -43,6 +43,7 @@ class AwsSlot(ProcessSlot):
         self._chaos_chance = chaos.CHANCE_BY_TIER.get(template.tier, 0.0) * self._config.chaos
         self._chaos_seed, self._steps, self._disturbed, self._paid = f"{template.id}/{seed}", 0, False, 0.0
         self._undoable: list[Call] = []
+        self._patience, self._idle_steps = self._config.patience if seed < HELD_OUT_SEEDS else None, 0
         return Observation(scenario.description, info={"template": template.id, "tier": template.tier})
 
     async def step(self, action: Action) -> Observation:
@@ -63,6 +64,8 @@ class AwsSlot(ProcessSlot):
                 await self._maybe_disturb()
             if len(output) > self._config.max_output:
                 output = f"{output[: self._config.max_output]}..."
+        self._idle_steps = 0 if grade.score > self._paid else self._idle_steps + 1
+        given_up = not grade.achieved and self._idle_steps == self._patience
         reward, self._paid = grade.score - self._paid, grade.score
         info = {
             "command_success": ok,
@@ -72,10 +75,10 @@ class AwsSlot(ProcessSlot):
             "rollbacks": grade.rollbacks,
             "chaos_occurred": self._disturbed,
         }
-        return Observation(output or "(no output)", reward, grade.achieved, grade.achieved, info=info)
+        return Observation(output or "(no output)", reward, grade.achieved or given_up, grade.achieved, given_up, info=info)
 
     async def solution(self) -> list[Action]:
-        self._chaos_chance = 0.0  # a fixed list of commands cannot react to it
+        self._chaos_chance, self._patience = 0.0, None  # a fixed list of commands cannot react to either
         return [Action(command) for command in self._grade.scenario.solution]
 
     async def _maybe_disturb(self) -> None:

@@ -1,0 +1,30 @@
+"""Prints the seconds that a step's matrix products take alone, at the speed that this device reaches on its shapes."""
+
+import json
+import sys
+import time
+
+import torch
+from transformers import AutoConfig
+
+name, device, packed, replies, decode_rows, lora = json.loads(sys.argv[1])
+config = AutoConfig.from_pretrained(name)
+width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+body = layers * width * (2 * width + 2 * width * config.num_key_value_heads // config.num_attention_heads + 3 * inner)
+head = width * config.vocab_size
+
+
+def flops(rows):
+    inputs, weight = (torch.randn(count, width, device=device).bfloat16() for count in (rows, inner))
+    times = []
+    for _ in range(7):
+        began = time.perf_counter()
+        float([inputs @ weight.T for _ in range(30)][-1][0, 0])
+        times.append(time.perf_counter() - began)
+    return 30 * 2 * rows * width * inner / sorted(times)[3]
+
+
+wide, passes = flops(640 if device == "cpu" else 8192), 2 if lora else 3
+learning = 2 * passes * (packed * body + replies * head) / wide
+sampling = 2 * max(0, packed - replies) * body / wide + 2 * replies * (body + head) / flops(decode_rows)
+print(learning + sampling)

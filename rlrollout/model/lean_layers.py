@@ -1,0 +1,115 @@
+"""Drop-in versions of common layers, with the same results in fewer passes over memory."""
+
+import platform
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm
+
+_PLAIN_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Olmo2", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
+_GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")}
+
+
+@cache
+def has_onednn(dtype: torch.dtype) -> bool:
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+    return on_x86 and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs @ weight.T. In float32 PyTorch would call MKL, which is slow on AMD's processors."""
+    if inputs.is_cpu and inputs.dtype == torch.float32 and has_onednn(inputs.dtype):
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return outputs
+    return linear(inputs, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), needs, upstream = ctx.saved_tensors, ctx.needs_input_grad, gradients[0]
+        flat = upstream.flatten(0, -2)
+        return (
+            product(upstream, weight.T) if needs[0] else None,
+            product(flat.T, inputs.flatten(0, -2).T) if needs[1] else None,
+            flat.sum(0) if needs[2] else None,
+        )
+
+
+def _normalise(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    wide = inputs.float()
+    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return (wide * scale).to(inputs.dtype).mul_(weight), scale
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        outputs, scale = _normalise(inputs, weight, epsilon)
+        ctx.save_for_backward(inputs, weight, scale)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # LayerNorm's fused kernel, told that the mean is 0. It still takes off the mean's share, which we put back.
+        (inputs, weight, scale), upstream = ctx.saved_tensors, gradients[0].contiguous()
+        wide, wanted = weight.float(), [True, ctx.needs_input_grad[1], False]
+        by_input, by_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, inputs.contiguous(), weight.shape, torch.zeros_like(scale), scale, wide, None, wanted
+        )
+        mean_share = (upstream * weight).sum(-1, keepdim=True) * scale / len(weight)
+        return by_input.add_(mean_share.to(by_input.dtype)), by_weight.to(weight.dtype) if wanted[1] else None, None
+
+
+class _SiluGate(torch.autograd.Function):
+    """silu(gate) * up, which keeps two of the widest activations for the backward pass instead of three."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(gradients[0] * up, gate), nn.functional.silu(gate).mul_(gradients[0])
+
+
+def linear_forward(layer: Any, inputs: Tensor) -> Any:
+    if inputs.dtype == torch.float32:
+        return _Linear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
+    return linear(inputs, layer.weight, layer.bias)
+
+
+def norm_forward(layer: Any, inputs: Tensor) -> Any:
+    if inputs.is_cuda:
+        return rms_norm(inputs, layer.weight.shape, layer.weight, layer.variance_epsilon)
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)  # type: ignore[no-untyped-call]
+    return _normalise(inputs, layer.weight, layer.variance_epsilon)[0]
+
+
+def mlp_forward(layer: Any, inputs: Tensor) -> Any:
+    gate, up = layer.gate_proj(inputs), layer.up_proj(inputs)
+    if torch.is_grad_enabled():
+        return layer.down_proj(_SiluGate.apply(gate, up))  # type: ignore[no-untyped-call]
+    return layer.down_proj(nn.functional.silu(gate, inplace=True).mul_(up))
+
+
+def use_lean_layers(module: Any) -> None:
+    for layer in module.modules():
+        kind = type(layer).__name__
+        if kind in _PLAIN_NORMS:
+            layer.forward = MethodType(norm_forward, layer)
+        elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
+            layer.forward = MethodType(mlp_forward, layer)
+        elif type(layer) is nn.Linear and layer.weight.is_cpu:
+            layer.forward = MethodType(linear_forward, layer)  # type: ignore[method-assign]
