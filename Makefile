@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test format bench
+.PHONY: demo install test test-gpu format bench
 
 demo: .venv/.core
 	$(BIN)/rlrollout train quickstart
@@ -15,6 +15,10 @@ test: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+test-gpu: .venv/.all
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no CUDA device.')"
+	$(BIN)/pytest tests/test_cuda.py
 
 format: .venv/.all
 	$(BIN)/ruff check --fix-only .

@@ -5,7 +5,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-BENCHMARKS = ["startup", "step", "shapes", "race", "learning", "wire", "staleness", "curriculum"]
+BENCHMARKS = ["startup", "step", "shapes", "race", "gpu", "learning", "wire", "staleness", "curriculum"]
 
 names = sys.argv[1:] or BENCHMARKS
 if unknown := set(names) - set(BENCHMARKS):

@@ -7,19 +7,23 @@ import time
 import torch
 from transformers import AutoConfig
 
+from rlrollout.config.schema import ModelConfig
+from rlrollout.model.device import choose_dtype
+from rlrollout.model.lean_layers import product
+
 name, device, packed, replies, decode_rows, lora = json.loads(sys.argv[1])
 config = AutoConfig.from_pretrained(name)
 width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
 body = layers * width * (2 * width + 2 * width * config.num_key_value_heads // config.num_attention_heads + 3 * inner)
-head = width * config.vocab_size
+head, dtype = width * config.vocab_size, choose_dtype(ModelConfig(name=name), torch.device(device))
 
 
 def flops(rows):
-    inputs, weight = (torch.randn(count, width, device=device).bfloat16() for count in (rows, inner))
+    inputs, weight = (torch.randn(count, width, device=device, dtype=dtype) for count in (rows, inner))
     times = []
     for _ in range(7):
         began = time.perf_counter()
-        float([inputs @ weight.T for _ in range(30)][-1][0, 0])
+        float([product(inputs, weight) for _ in range(30)][-1][0, 0])
         times.append(time.perf_counter() - began)
     return 30 * 2 * rows * width * inner / sorted(times)[3]
 

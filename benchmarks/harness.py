@@ -37,7 +37,9 @@ def measure_peer(folder, steps, *options):
     """Also returns the peer's log of steps."""
     (folder / "peer.jsonl").unlink(missing_ok=True)
     allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
-    measured = measure([PEER_PYTHON, ROOT / "benchmarks" / "trl_peer.py", steps, *options], folder, environment=allocator)
+    measured = measure(
+        [PEER_PYTHON, ROOT / "benchmarks" / "trl_peer.py", steps, *options], folder, environment=allocator
+    )
     return measured, read_lines(folder / "peer.jsonl")
 
 

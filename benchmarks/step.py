@@ -17,13 +17,22 @@ def compare(label, workload, scratch, steps=9, peer_steps=4, peer_variants=((),)
     ours = measure([RLROLLOUT, "train", "config.yaml"], scratch)
     timed = read_lines(scratch / "run" / "metrics.jsonl")[1:-1]
     shutil.rmtree(scratch / "run")
-    seconds, tokens, packed = (fmean(step[key] for step in timed) for key in ("step_seconds", "tokens_trained", "tokens_packed"))
+    seconds, tokens, packed = (
+        fmean(step[key] for step in timed) for key in ("step_seconds", "tokens_trained", "tokens_packed")
+    )
     peers = []
     for variant in peer_variants:
         peer, logged = measure_peer(scratch, peer_steps, *variant)
         peers.append((*(fmean(step[key] for step in logged[1:]) for key in ("seconds", "tokens")), peer.peak_gb))
     peer_seconds, peer_tokens, peer_gb = min(peers)
-    arguments = [workload.model, workload.device, packed, tokens, 2 * workload.groups * workload.size, bool(workload.lora)]
+    arguments = [
+        workload.model,
+        workload.device,
+        packed,
+        tokens,
+        2 * workload.groups * workload.size,
+        bool(workload.lora),
+    ]
     measure([sys.executable, ROOT / "benchmarks" / "floor.py", json.dumps(arguments)], scratch)
     floor = float((scratch / "output.log").read_text().split()[-1])
     report(f"{label}: TRL", f"{peer_seconds:.2f} s a step, {peer_tokens:.0f} reply tokens, peak {peer_gb:.1f} GB")

@@ -18,6 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 steps, *options = sys.argv[1:]
 config = json.loads(Path("config.yaml").read_text())
 model, rollout = config["model"], config["rollout"]
+native_bfloat16 = model["device"] != "cpu" or torch.cpu._is_avx512_bf16_supported()  # emulated, it is slower
 score = runpy.run_path("reward.py")["score"]
 
 
@@ -57,7 +58,9 @@ def take_turns(prompts, trainer):
         contexts = [row + completion for row, completion in zip(rows, completions, strict=True)]
         inputs = tokenizer.pad({"input_ids": contexts}, padding_side="left", return_tensors="pt")
         replies = trainer.model.generate(**inputs, generation_config=trainer.generation_config)
-        for completion, mask, ids in zip(completions, masks, replies[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+        for completion, mask, ids in zip(
+            completions, masks, replies[:, inputs["input_ids"].shape[1] :].tolist(), strict=True
+        ):
             ended = tokenizer.eos_token_id in ids
             reply = ids[: ids.index(tokenizer.eos_token_id) + 1] if ended else ids
             text = f"<|im_end|>\n<|im_start|>user\n{observe()}<|im_end|>\n<|im_start|>assistant\n"
@@ -73,7 +76,8 @@ GRPOTrainer(
     reward_funcs=reward,
     train_dataset=Dataset.from_list([json.loads(line) for line in Path("tasks.jsonl").read_text().splitlines()]),
     callbacks=[clock],
-    peft_config=model["lora"] and LoraConfig(r=model["lora"]["rank"], target_modules="all-linear", task_type="CAUSAL_LM"),
+    peft_config=model["lora"]
+    and LoraConfig(r=model["lora"]["rank"], target_modules="all-linear", task_type="CAUSAL_LM"),
     rollout_func=take_turns if rollout["max_turns"] > 1 else None,
     args=GRPOConfig(
         output_dir="peer",
@@ -85,8 +89,9 @@ GRPOTrainer(
         max_completion_length=rollout["max_new_tokens"],
         learning_rate=config["learner"]["lr"],
         lr_scheduler_type="constant",
-        # To learn at this rate it needs float32 weights, as bfloat16 rounds the updates away. It computes in bfloat16.
-        model_init_kwargs={"dtype": "float32" if "learn" in options else "bfloat16"},
+        # To learn at this rate it needs float32 weights, as bfloat16 rounds the updates away.
+        model_init_kwargs={"dtype": "bfloat16" if native_bfloat16 and "learn" not in options else "float32"},
+        bf16=native_bfloat16,
         gradient_checkpointing=False,
         use_cpu=model["device"] == "cpu",
         use_transformers_continuous_batching="continuous" in options,

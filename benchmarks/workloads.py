@@ -4,7 +4,10 @@ import json
 import random
 from dataclasses import dataclass
 
-SYSTEM = "You operate a cloud account through the AWS command line. Reply with exactly one aws command and nothing else. " * 4
+SYSTEM = (
+    "You operate a cloud account through the AWS command line. Reply with exactly one aws command and nothing else. "
+    * 4
+)
 REWARD = "import random\n\ndef score(completions, **_):\n    return [random.random() for _ in completions]\n"
 ENVIRONMENT = """
 import random
@@ -60,8 +63,14 @@ class Workload:
                 "lora": self.lora and {"rank": self.lora},
                 "chat_template": not isinstance(prompts[0], str),
             },
-            "env": {"path": "tasks.jsonl"} | ({"target": "env.py:Env"} if self.turns > 1 else {"reward": "reward.py:score"}),
-            "rollout": {"group_size": self.size, "groups_per_step": self.groups, "max_new_tokens": self.tokens, "max_turns": self.turns},
+            "env": {"path": "tasks.jsonl"}
+            | ({"target": "env.py:Env"} if self.turns > 1 else {"reward": "reward.py:score"}),
+            "rollout": {
+                "group_size": self.size,
+                "groups_per_step": self.groups,
+                "max_new_tokens": self.tokens,
+                "max_turns": self.turns,
+            },
             # TRL's default rate. A higher one would let random rewards change the replies' length.
             "learner": {"lr": 1e-6},
             "checkpoint": {"every": 0},

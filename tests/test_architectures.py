@@ -1,7 +1,5 @@
 """Each supported architecture, through the sampler and the learner, against a plain forward pass."""
 
-import random
-
 import pytest
 import tiny
 import torch
@@ -11,14 +9,12 @@ from rlrollout.model import attention
 from rlrollout.model.source import SUPPORTED_TYPES
 
 
-def branching_prompts():
-    generator = random.Random(0)
-    system, first, second, apart = ([generator.randrange(3, 300) for _ in range(n)] for n in (70, 9, 80, 5))
-    return [system + first] * 3 + [system + second] * 2 + [system, system[:30], apart, apart[:1]]
-
-
-def check_against_plain(folder):
-    learner, plain, prompts = tiny.make_learner(folder), tiny.plain_model(folder), branching_prompts()
+def check_against_plain(folder, device="cpu"):
+    learner, plain, prompts = (
+        tiny.make_learner(folder, device=device),
+        tiny.plain_model(folder),
+        tiny.branching_prompts(),
+    )
     replies = tiny.sample(tiny.make_engine(learner, max_batch=6), prompts, tokens=12)
     expected = torch.cat([tiny.plain_logprobs(plain, p, reply.ids) for p, reply in zip(prompts, replies, strict=True)])
     sampled = torch.tensor([logprob for reply in replies for logprob in reply.logprobs])
@@ -26,7 +22,7 @@ def check_against_plain(folder):
 
     group = tiny.make_group(prompts, replies, range(len(prompts)))
     tree = PackedTree([Sample.of(episode) for episode in group.episodes], learner.network)
-    packed = tree.logprobs(learner.network, 1.0)
+    packed = tree.logprobs(learner.network, 1.0).cpu()
     torch.testing.assert_close(packed, expected, atol=1e-4, rtol=0)
     assert tree.size < sum(map(len, prompts)) / 2
 
@@ -34,7 +30,7 @@ def check_against_plain(folder):
     (packed * weights).sum().backward()
     (expected * weights).sum().backward()
     for name, weight in plain.named_parameters():
-        torch.testing.assert_close(learner.optimizer.masters[name].grad, weight.grad, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(learner.optimizer.gradients[name].cpu(), weight.grad, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", SUPPORTED_TYPES)
@@ -57,6 +53,6 @@ def test_recomputing_attention_for_long_contexts_gives_the_same(model_folder, mo
 @pytest.mark.parametrize("lora", ["null", "{rank:4}"])
 def test_bfloat16_sampler_and_learner_stay_close(kind, lora, tmp_path):
     learner = tiny.make_learner(tiny.save_model(tmp_path, kind), f"model.lora={lora}", dtype=torch.bfloat16)
-    prompts = branching_prompts()
+    prompts = tiny.branching_prompts()
     group = tiny.make_group(prompts, tiny.sample(tiny.make_engine(learner), prompts), range(len(prompts)))
     assert learner.train([group])["logprob_gap"] < 0.02

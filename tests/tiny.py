@@ -1,6 +1,7 @@
 """Tiny random models, and plain versions of what the product computes quickly."""
 
 import json
+import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -81,6 +82,12 @@ def save_model(folder, kind="llama", template=TEMPLATE, **changes):
     return folder
 
 
+def branching_prompts():
+    generator = random.Random(0)
+    system, first, second, apart = ([generator.randrange(3, 300) for _ in range(n)] for n in (70, 9, 80, 5))
+    return [system + first] * 3 + [system + second] * 2 + [system, system[:30], apart, apart[:1]]
+
+
 def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
@@ -90,9 +97,9 @@ def plain_logprobs(model, prompt, reply, temperature=1.0):
     return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(reply)[:, None])[:, 0]
 
 
-def make_learner(folder, *overrides, dtype=torch.float32):
+def make_learner(folder, *overrides, dtype=torch.float32, device="cpu"):
     config = load_config({"model": {"name": str(folder)}, "env": {"path": "unused.jsonl"}}, overrides)
-    return Learner(config, torch.device("cpu"), dtype)
+    return Learner(config, torch.device(device), dtype)
 
 
 def make_engine(learner, stop_ids=(END,), **settings):

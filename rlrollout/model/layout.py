@@ -46,11 +46,16 @@ class TileBatch:
 
 
 class Layout:
-    def __init__(self, tiles: list[list[Span]], device: torch.device, *, spare_slot: int | None = None) -> None:
-        """With `spare_slot`, it is padded to one of a few shapes, and the padding's keys are written there."""
+    def __init__(
+        self, tiles: list[list[Span]], device: torch.device, *, spare_slot: int | None = None, ahead: int = 0
+    ) -> None:
+        """With `spare_slot`, it is padded to one of a few shapes, and the padding's keys are written there.
+
+        The keys reach `ahead` slots past each span, so that the layout also serves that many later decode steps.
+        """
         built, row = [], 0
         for spans in tiles:
-            built.append(_build_tile(spans, row))
+            built.append(_build_tile(spans, row, ahead))
             row += len(built[-1].rows)
         spans = [span for tile in tiles for span in tile]
         padding = 0 if spare_slot is None else _bucket(row, 8) - row
@@ -88,12 +93,12 @@ def _join(arrays: list[Indices], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays)).to(device)
 
 
-def _build_tile(spans: list[Span], first_row: int) -> _Tile:
+def _build_tile(spans: list[Span], first_row: int, ahead: int) -> _Tile:
     needed: dict[Node, int] = {}
     paths = [span.node.path() for span in spans]
     for span, path in zip(spans, paths, strict=True):
         for node in path:
-            needed[node] = max(needed.get(node, 0), span.last if node is span.node else len(node.tokens))
+            needed[node] = max(needed.get(node, 0), span.last + ahead if node is span.node else len(node.tokens))
     column = {node: index for index, node in enumerate(needed)}
     on_path = np.zeros((len(spans), len(needed)), np.bool_)
     for index, path in enumerate(paths):
@@ -130,6 +135,7 @@ def _pad(tiles: list[_Tile], device: torch.device, *, bucketed: bool) -> TileBat
     slots, key_positions = np.zeros((2, count, keys), np.int64)
     slots[:] = tiles[0].slots[0]  # padding must point at numbers: a mask does not hide NaN
     related = np.zeros((count, queries, keys), np.bool_)
+    related[:, :, 0] = True  # a padding query that sees nothing can make a fused kernel's gradient NaN
     for index, tile in enumerate(tiles):
         height, width = tile.related.shape
         rows[index, :height], query_positions[index, :height] = tile.rows, tile.query_positions

@@ -1,6 +1,5 @@
 """One decode step at a time: choose tokens to compute, run the model, draw the next tokens."""
 
-import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
@@ -14,6 +13,8 @@ from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import cut
+from rlrollout.sampler.burst import Burst
+from rlrollout.sampler.drawing import Draws, draw
 from rlrollout.sampler.graphs import CudaRecorder, DecodeGraphs
 from rlrollout.sampler.key_values import KeyValuePool, bytes_per_token
 from rlrollout.sampler.packed_linear import pack_linear_layers
@@ -45,7 +46,7 @@ class Engine:
         # A stream of its own lets decoding overlap the learner's work.
         self._stream = torch.cuda.Stream(network.device, priority=-1) if on_cuda else None
         self._wait_for_other_work()
-        self.graphs = DecodeGraphs(self._hidden_states, CudaRecorder) if on_cuda and config.cuda_graphs else None
+        self.graphs = DecodeGraphs(self._next_tokens, CudaRecorder) if on_cuda and config.cuda_graphs else None
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
@@ -64,7 +65,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Gives each running sequence one more token, and returns those that ended."""
+        """Gives each running sequence one more token, or a few with CUDA graphs, and returns those that ended."""
         try:
             with self._own_stream():
                 return self._step()
@@ -78,8 +79,10 @@ class Engine:
         if self._stream:
             self._stream.wait_stream(torch.cuda.default_stream(self._network.device))
 
-    def _hidden_states(self, layout: Layout) -> Tensor:
-        return self._network.hidden_states(layout, self._pool)
+    def _next_tokens(self, layout: Layout, draws: Draws) -> tuple[Tensor, Tensor]:
+        """For the layout's last rows."""
+        hidden = self._network.hidden_states(layout, self._pool)[-len(draws.temperatures) :]
+        return draw(LogitTransform(self._network.softcap)(self._network.head(hidden)), draws)
 
     def _step(self) -> list[Sequence]:
         scheduler, network = self.scheduler, self._network
@@ -89,32 +92,17 @@ class Engine:
         spare_slot = scheduler.cache.extent  # the first that no sequence has
         if self._pool.reserve(spare_slot + 1) and self.graphs is not None:
             self.graphs.forget()
-        while len(prompt_tiles) > _TILES_PER_PASS:
-            self._hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device))
+        graphs = self.graphs if self.graphs is not None and self.graphs.working else None
+        # Without graphs, the last of the prompts go in the same pass as the decode step.
+        while len(prompt_tiles) > (_TILES_PER_PASS if graphs is None else 0):
+            network.hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device), self._pool)
             del prompt_tiles[:_TILES_PER_PASS]
-        if self.graphs is not None and self.graphs.working and not prompt_tiles:
-            hidden = self.graphs.run(Layout(scheduler.decode_tiles(), network.device, spare_slot=spare_slot))[:count]
+        if graphs is None:
+            layout = Layout(prompt_tiles + scheduler.decode_tiles(), network.device)
+            drawn = self._next_tokens(layout, Draws.of(scheduler.running, network.device))
         else:
-            hidden = self._hidden_states(Layout(prompt_tiles + scheduler.decode_tiles(), network.device))[-count:]
-        logits = LogitTransform(network.softcap)(network.head(hidden))
-        tokens, logprobs = _draw(logits, scheduler.running)
-        if not all(map(math.isfinite, logprobs)):
+            drawn = graphs.run(Burst(scheduler, network.device, spare_slot))
+        tokens, logprobs = (torch.atleast_2d(each.cpu())[:, :count].T for each in drawn)
+        if not logprobs.isfinite().all():
             raise RunError("The model's output is not finite. If training led here, lower learner.lr.")
-        return scheduler.record(tokens, logprobs, self.version)
-
-
-def _draw(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[float]]:
-    """Inverts each row's distribution at the sequence's own random number, so no sequence affects another."""
-    temperatures = [sequence.request.temperature for sequence in sequences]
-    if any(temperature not in (0, 1) for temperature in temperatures):
-        logits /= logits.new_tensor([temperature or 1 for temperature in temperatures])[:, None]
-    probabilities = logits.softmax(-1)
-    if any(temperatures):
-        cumulative = probabilities.cumsum(-1)
-        shares = logits.new_tensor([1 - sequence.random.random() for sequence in sequences])[:, None]
-        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
-    else:
-        tokens = logits.new_zeros(len(logits), 1, dtype=torch.long)
-    if greedy := [row for row, temperature in enumerate(temperatures) if not temperature]:
-        tokens[greedy] = logits[greedy].max(-1, keepdim=True).indices
-    return tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist()
+        return scheduler.record(tokens.tolist(), logprobs.tolist(), self.version)

@@ -1,21 +1,20 @@
 """Decode steps as CUDA graphs: one launch in place of hundreds, for each of a few padded shapes."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from rlrollout.errors import describe
-from rlrollout.model.layout import Layout
+from rlrollout.sampler.burst import Burst, NextTokens
 
 logger = logging.getLogger(__name__)
 
-# Records a function's kernels, and returns its output tensor and a way to run them again on the same memory.
-Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], None]]]
+Step = Callable[[], None]
+Recorder = Callable[[Step], Step]  # records a function's kernels, and returns a way to run them on the same memory
 
-_USES_BEFORE_RECORDING = 2  # a recording costs several steps, and many shapes come only once
 _MOST_GRAPHS = 256
 
 
@@ -23,30 +22,22 @@ class CudaRecorder:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()  # graphs never run at once, so they share their scratch memory
 
-    def __call__(self, function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    def __call__(self, function: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which waits for the whole device, the learner's work included.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
-            output = function()
+            function()
         finally:
             graph.capture_end()
-        return output, graph.replay
-
-
-@dataclass
-class _Graph:
-    layout: Layout
-    output: Tensor
-    replay: Callable[[], None]
+        return graph.replay
 
 
 class DecodeGraphs:
-    def __init__(self, forward: Callable[[Layout], Tensor], make_recorder: Callable[[], Recorder]) -> None:
+    def __init__(self, next_tokens: NextTokens, make_recorder: Callable[[], Recorder]) -> None:
         self.working = True
-        self._forward, self._make_recorder = forward, make_recorder
-        self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
-        self._uses: dict[tuple[torch.Size, ...], int] = {}
+        self._next_tokens, self._make_recorder = next_tokens, make_recorder
+        self._graphs: dict[Hashable, tuple[Burst, Step]] = {}  # least recently used first
         self._record = make_recorder()
 
     def __len__(self) -> int:
@@ -57,28 +48,29 @@ class DecodeGraphs:
         self._graphs.clear()
         self._record = self._make_recorder()
 
-    def run(self, layout: Layout) -> Tensor:
-        """The result holds only until the next call."""
-        shape = tuple(tensor.shape for tensor in layout.tensors())
-        if graph := self._graphs.get(shape):
-            for kept, new in zip(graph.layout.tensors(), layout.tensors(), strict=True):
-                kept.copy_(new)
-            graph.replay()
-            return graph.output
-        plain = self._forward(layout)
-        self._uses[shape] = self._uses.get(shape, 0) + 1
-        if self._uses[shape] >= _USES_BEFORE_RECORDING and len(self._graphs) < _MOST_GRAPHS:
-            try:
-                self._graphs[shape] = self._checked_graph(layout, plain)
-            except (RuntimeError, AssertionError) as error:
-                self.working = False
-                logger.warning(f"Decoding goes on without CUDA graphs, and is slower. {describe(error)}")
-        return plain
+    def run(self, burst: Burst) -> tuple[Tensor, Tensor]:
+        """The results hold only until the next call."""
+        if known := self._graphs.pop(shape := burst.shape, None):
+            known[0].become(burst)
+        burst, step = self._graphs[shape] = known or (burst, self._checked_recording(burst))
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        for _ in range(burst.steps):
+            step()
+        return burst.results()
 
-    def _checked_graph(self, layout: Layout, plain: Tensor) -> _Graph:
-        layout.derived.clear()  # masks and indices must be worked out inside the graph
-        output, replay = self._record(lambda: self._forward(layout))
-        layout.derived.clear()
-        replay()
-        torch.testing.assert_close(output, plain, atol=0.02, rtol=0.02)
-        return _Graph(layout, output, replay)
+    def _checked_recording(self, burst: Burst) -> Step:
+        plain = partial(burst.advance, self._next_tokens)
+        plain()
+        expected = burst.rewind()
+        try:
+            replay = self._record(plain)
+            burst.rewind()
+            replay()
+            torch.testing.assert_close(burst.rewind(), expected, equal_nan=True)
+        except (RuntimeError, AssertionError) as error:
+            self.working = False
+            logger.warning(f"Decoding goes on without CUDA graphs, and is slower. {describe(error)}")
+            burst.rewind()
+            return plain
+        return replay

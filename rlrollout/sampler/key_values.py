@@ -31,7 +31,7 @@ class KeyValuePool:
         return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
 
     def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_empty(self._size, *like.shape[1:])
+        return like.new_zeros(self._size, *like.shape[1:])  # unwritten slots are masked, but a mask does not hide NaN
 
 
 def bytes_per_token(config: Any, dtype: torch.dtype) -> int:

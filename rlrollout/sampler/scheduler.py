@@ -71,18 +71,19 @@ class Scheduler:
         newest = ([Span(s.leaf, len(s.leaf.tokens) - 1, len(s.leaf.tokens)) for s in each] for each in self._families)
         return [tile for spans in newest for tile in cut(spans, _SEQUENCES_PER_TILE)]
 
-    def record(self, tokens: list[int], logprobs: list[float], version: int) -> list[Sequence]:
-        """Appends a token to each running sequence, and returns those that ended."""
+    def record(self, tokens: list[list[int]], logprobs: list[list[float]], version: int) -> list[Sequence]:
+        """Appends its tokens to each running sequence, as far as a stop token, and returns those that ended."""
         ended = []
-        for sequence, token, logprob in zip(self.running, tokens, logprobs, strict=True):
+        for sequence, own_tokens, own_logprobs in zip(self.running, tokens, logprobs, strict=True):
             completion = sequence.completion
-            completion.ids.append(token)
-            completion.logprobs.append(logprob)
-            completion.versions.append(version)
-            if token in self._stop_ids or len(completion.ids) == sequence.request.max_new_tokens:
-                completion.truncated = token not in self._stop_ids
-                ended.append(sequence)
-            else:
+            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
+                completion.ids.append(token)
+                completion.logprobs.append(logprob)
+                completion.versions.append(version)
+                if token in self._stop_ids or len(completion.ids) == sequence.request.max_new_tokens:
+                    completion.truncated = token not in self._stop_ids
+                    ended.append(sequence)
+                    break
                 sequence.leaf.tokens.append(token)
         self._remove(ended)
         return ended

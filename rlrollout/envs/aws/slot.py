@@ -75,7 +75,9 @@ class AwsSlot(ProcessSlot):
             "rollbacks": grade.rollbacks,
             "chaos_occurred": self._disturbed,
         }
-        return Observation(output or "(no output)", reward, grade.achieved or given_up, grade.achieved, given_up, info=info)
+        return Observation(
+            output or "(no output)", reward, grade.achieved or given_up, grade.achieved, given_up, info=info
+        )
 
     async def solution(self) -> list[Action]:
         self._chaos_chance, self._patience = 0.0, None  # a fixed list of commands cannot react to either

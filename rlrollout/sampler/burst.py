@@ -1,0 +1,68 @@
+"""Several decode steps of the same sequences, with every input on the device, so that none waits for the host."""
+
+import copy
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlrollout.model.layout import Layout
+from rlrollout.sampler.drawing import Draws
+from rlrollout.sampler.scheduler import Scheduler
+
+MOST_STEPS = 8  # a new request waits for the burst's end, and a reply that stops inside it wastes the rest
+
+NextTokens = Callable[[Layout, Draws], tuple[Tensor, Tensor]]
+
+
+class Burst:
+    def __init__(self, scheduler: Scheduler, device: torch.device, spare_slot: int) -> None:
+        tiles, sequences = scheduler.decode_tiles(), scheduler.running
+        self.steps = min(MOST_STEPS, *(s.request.max_new_tokens - len(s.completion.ids) for s in sequences))
+        self._layout = Layout(tiles, device, spare_slot=spare_slot, ahead=self.steps - 1)
+        rows, unused_steps = len(self._layout.tokens), MOST_STEPS - self.steps
+        slots = np.full((MOST_STEPS, rows), spare_slot)
+        for row, sequence in enumerate(sequences):
+            slots[: self.steps, row] = sequence.leaf.slots[len(sequence.completion.ids) :][: self.steps]
+        self._slots = torch.from_numpy(slots).to(device)
+        draws = Draws.of(sequences, device, self.steps, padding=rows - len(sequences))
+        self._draws = draws._replace(shares=torch.nn.functional.pad(draws.shares, (0, 0, 0, unused_steps)))
+        self._tokens = self._layout.tokens.repeat(1 + MOST_STEPS, 1)  # each step reads a row and writes the next
+        self._logprobs = torch.zeros(MOST_STEPS, rows, device=device)
+        self._step = torch.zeros(1, dtype=torch.long, device=device)
+
+    @property
+    def shape(self) -> Hashable:
+        return self._draws.kinds, tuple(tensor.shape for tensor in self._inputs())
+
+    def become(self, other: "Burst") -> None:
+        """Takes on a burst of the same shape, in this one's memory."""
+        self.steps = other.steps
+        torch._foreach_copy_(self._inputs(), other._inputs())
+
+    def advance(self, next_tokens: NextTokens) -> None:
+        """One step. It only launches kernels, so it can be recorded."""
+        step, layout = self._step, copy.copy(self._layout)
+        layout.tokens, layout.slots = self._tokens.index_select(0, step)[0], self._slots.index_select(0, step)[0]
+        layout.positions, layout.derived = layout.positions + step, {}
+        layout.batches = [replace(batch, query_positions=batch.query_positions + step) for batch in layout.batches]
+        tokens, logprobs = next_tokens(layout, self._draws._replace(shares=self._draws.shares.index_select(0, step)))
+        self._logprobs.index_copy_(0, step, logprobs[None])
+        self._tokens.index_copy_(0, step.add_(1), tokens[None])
+
+    def rewind(self) -> Tensor:
+        """Goes back to the first step, and takes away the log-probs that it gave."""
+        first = self._logprobs[0].clone()
+        self._logprobs.zero_()
+        self._step.zero_()
+        return first
+
+    def results(self) -> tuple[Tensor, Tensor]:
+        """Tokens and log-probs, [steps, rows]."""
+        return self._tokens[1 : 1 + self.steps], self._logprobs[: self.steps]
+
+    def _inputs(self) -> list[Tensor]:
+        draws = self._draws
+        return [*self._layout.tensors(), self._slots, draws.shares, draws.temperatures, self._tokens, self._step]

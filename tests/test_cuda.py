@@ -1,0 +1,73 @@
+"""What only a GPU can show. `make test-gpu` runs these."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from test_architectures import check_against_plain
+
+from rlrollout.errors import RunError
+from rlrollout.model.source import SUPPORTED_TYPES
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("kind", SUPPORTED_TYPES)
+def test_logprobs_and_gradients_equal_a_plain_pass_on_the_cpu(kind, tmp_path, caplog):
+    check_against_plain(tiny.save_model(tmp_path, kind), "cuda")
+    assert "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "gemma2", "qwen3"])
+@pytest.mark.parametrize("lora", ["null", "{rank:4}"])
+def test_recorded_graphs_follow_new_weights_in_bfloat16(kind, lora, tmp_path):
+    folder, prompts = tiny.save_model(tmp_path, kind), tiny.branching_prompts()
+    learner = tiny.make_learner(folder, f"model.lora={lora}", "learner.lr=0.02", dtype=torch.bfloat16, device="cuda")
+    engine = tiny.make_engine(learner)
+    for _ in range(3):
+        group = tiny.make_group(prompts, tiny.sample(engine, prompts, tokens=20), range(len(prompts)))
+        assert learner.train([group])["logprob_gap"] < 0.03
+        assert learner.gap(group.episodes[-2]) > 0.05
+        engine.load_weights(learner.network.trainable(), learner.version)
+    assert engine.graphs.working and len(engine.graphs)
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank:8}"])
+def test_a_run_learns_resumes_and_is_exported(project, cli, lora):
+    settings = ["model.device=cuda", "model.dtype=auto", f"model.lora={lora}", "learner.lr=0.01"]
+    assert cli("train", project.config, *settings, "run.steps=15").exit_code == 0
+    assert cli("train", project.config, *settings, "run.steps=30", "--resume").exit_code == 0
+    rewards = [step["reward_mean"] for step in project.lines("metrics.jsonl")]
+    assert len(rewards) == 30 and sum(rewards[-5:]) > sum(rewards[:5]) + 0.5
+    project.assert_counts_add_up()
+    assert json.loads(cli("eval", project.run, "--json").stdout)["failed"] == 0
+    assert cli("export", project.run, "out").exit_code == 0
+    assert tiny.plain_model("out").num_parameters() > 0
+
+
+@pytest.fixture
+def limit_memory():
+    def limit(spare_megabytes):
+        torch.cuda.empty_cache()
+        allowed = torch.cuda.memory_reserved() + (spare_megabytes << 20)
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_running_out_of_memory_shrinks_the_pass_and_then_names_settings(tmp_path, limit_memory, caplog):
+    folder = tiny.save_model(tmp_path, intermediate_size=16384)
+    prompts = [[3 + number] * 200 for number in range(32)]
+    roomy, cramped = (tiny.make_learner(folder, device="cuda") for _ in range(2))
+    group = tiny.make_group(prompts, tiny.sample(tiny.make_engine(roomy), prompts), range(32))
+    expected = roomy.train([group])
+    limit_memory(400)
+    assert cramped.train([group])["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
+    assert "learner.micro_batch_tokens is now" in caplog.text
+    long = [[7] * 1000, [8] * 1000]
+    group = tiny.make_group(long, tiny.sample(tiny.make_engine(roomy), [[7], [8]]), range(2))
+    limit_memory(20)
+    with pytest.raises(RunError, match=r"Out of memory on one episode.*model\.lora"):
+        cramped.train([group])
