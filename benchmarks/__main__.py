@@ -5,7 +5,19 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-BENCHMARKS = ["startup", "step", "shapes", "race", "gpu", "learning", "wire", "staleness", "curriculum"]
+BENCHMARKS = [
+    "startup",
+    "step",
+    "shapes",
+    "race",
+    "gpu",
+    "learning",
+    "wire",
+    "staleness",
+    "curriculum",
+    "aws_step",
+    "aws",
+]
 
 names = sys.argv[1:] or BENCHMARKS
 if unknown := set(names) - set(BENCHMARKS):

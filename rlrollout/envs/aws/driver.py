@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from awscli import clidriver, paramfile
+from awscli.customizations.scalarparse import add_scalar_parsers
 from awscli.help import HelpCommand
 from botocore import xform_name
 from botocore.config import Config
@@ -51,6 +52,7 @@ class Cli:
         paramfile.LOCAL_PREFIX_MAP.clear()
         paramfile.REMOTE_PREFIX_MAP.clear()
         session = clidriver.create_clidriver().session
+        add_scalar_parsers(session)  # times and blobs are printed as they came
         self._driver, self._new_client = _KeptDriver(session), session.create_client
         self._planning = False
         self._calls: list[Call] = []
