@@ -17,6 +17,7 @@ BENCHMARKS = [
     "curriculum",
     "aws_step",
     "aws",
+    "width",
 ]
 
 names = sys.argv[1:] or BENCHMARKS

@@ -1,4 +1,4 @@
-"""The quickstart and the project that `init` writes must both learn, on each of three seeds."""
+"""The quickstart and both projects that `init` writes must learn, on each of three seeds."""
 
 import shutil
 
@@ -31,3 +31,8 @@ def run(scratch):
         before, after, steps, _, figures = train("tickets/config.yaml", seed, scratch)
         met = after - before >= 0.5 and after >= 0.8 and steps <= 80
         yield report(f"init project, seed {seed}", figures, "50 points up and 80% in 80 steps", met)
+    for seed in SEEDS:
+        before, after, _, seconds, figures = train("parcels", seed, scratch)
+        yield report(
+            f"parcels, seed {seed}", figures, "40 points up in 600 s", after - before >= 0.4 and seconds <= 600
+        )
