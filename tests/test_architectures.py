@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from rlrollout.learner.packing import PackedTree, Sample
-from rlrollout.model import attention
+from rlrollout.model import attention, lean_layers
 from rlrollout.model.source import SUPPORTED_TYPES
 
 
@@ -30,7 +30,7 @@ def check_against_plain(folder, device="cpu"):
     (packed * weights).sum().backward()
     (expected * weights).sum().backward()
     for name, weight in plain.named_parameters():
-        torch.testing.assert_close(learner.optimizer.gradients[name].cpu(), weight.grad, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(learner.optimizer.gradients()[name].cpu(), weight.grad, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", SUPPORTED_TYPES)
@@ -42,6 +42,13 @@ def test_logprobs_and_gradients_equal_one_at_a_time(kind, tmp_path):
 def test_the_fused_kernel_that_cuda_takes_gives_the_same(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "prefers_fused_kernel", lambda query: True)
     check_against_plain(tiny.save_model(tmp_path, kind))
+
+
+@pytest.mark.skipif(not lean_layers.has_onednn(torch.float32), reason="needs an x86 processor")
+@pytest.mark.parametrize("on_amd", [False, True])
+def test_either_matrix_library_gives_the_same(model_folder, monkeypatch, on_amd):
+    monkeypatch.setattr(lean_layers, "avoids_mkl", lambda: on_amd)
+    check_against_plain(model_folder)
 
 
 def test_recomputing_attention_for_long_contexts_gives_the_same(model_folder, monkeypatch):

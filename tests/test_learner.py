@@ -158,7 +158,8 @@ def test_chunked_logprobs_equal_the_naive_ones(transform):
     naive = logits.log_softmax(-1)[range(37), targets]
     chunked = token_logprobs(hidden, weight, targets, transform, block_logits=37 * 16)
     torch.testing.assert_close(chunked, naive)
-    torch.testing.assert_close(*(torch.autograd.grad(each, (hidden, weight), upstream) for each in (chunked, naive)))
+    chunked.backward(upstream)
+    torch.testing.assert_close((hidden.grad, weight.grad), torch.autograd.grad(naive, (hidden, weight), upstream))
 
 
 def test_logit_memory_does_not_grow_with_length():

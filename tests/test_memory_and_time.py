@@ -22,6 +22,16 @@ def test_recomputing_layers_gives_the_same_gradient(tmp_path, kind, lora):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_many_bfloat16_passes_add_up_to_the_float32_gradient(tmp_path, kind):
+    folder = tiny.save_model(tmp_path, kind)
+    exact = tiny.make_learner(folder)
+    rough, groups = tiny.make_learner(folder, "learner.micro_batch_tokens=1", dtype=torch.bfloat16), batch(exact) * 20
+    for learner in (exact, rough):
+        learner.backward(learner.pack(groups))
+    assert (tiny.gradient(rough) - tiny.gradient(exact)).norm() < 0.03 * tiny.gradient(exact).norm()
+
+
 def fail_above(tokens, monkeypatch, recomputing_helps=False):
     """Memory runs out in any pass of more tokens, after earlier passes have left their gradients."""
     real = PackedTree.logprobs

@@ -132,7 +132,7 @@ def make_group(prompts, completions, rewards, group_id=0):
 
 
 def gradient(learner):
-    return torch.cat([learner.optimizer.gradients[name].flatten() for name in learner.optimizer.masters])
+    return torch.cat([learner.optimizer.gradients()[name].flatten() for name in learner.optimizer.masters])
 
 
 def flat_weights(learner):

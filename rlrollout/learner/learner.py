@@ -91,11 +91,11 @@ class Learner:
 
         def gather_gradient() -> float:
             total, passes = 0.0, split_by_budget(samples, self.memory.budget)
-            self.optimizer.begin(len(passes))
+            self.optimizer.begin()
             for indices in passes:
                 tree = PackedTree([samples[index] for index in indices], self.network)
                 loss = -self._forward(tree, 1.0).sum() / tokens
-                loss.backward()
+                self.optimizer.backward(loss)
                 total += float(loss.detach())
             return total
 
@@ -131,7 +131,7 @@ class Learner:
 
     def backward(self, batches: list[MicroBatch]) -> dict[str, float]:
         """Leaves the whole batch's gradient with the optimiser."""
-        self.optimizer.begin(len(batches))
+        self.optimizer.begin()
         config = self._config.learner
         limits = self._loss.limits(config)
         totals = dict.fromkeys(["loss", "kl"] if self._reference else ["loss"], 0.0)
@@ -148,7 +148,7 @@ class Learner:
                 objective = objective - config.kl_coef * kl
                 totals["kl"] += float(kl.detach().sum()) / sum(len(each.sampled) for each in batches)
             loss = -(objective * batch.weights).sum()
-            loss.backward()
+            self.optimizer.backward(loss)
             totals["loss"] += float(loss.detach())
         return totals
 
@@ -183,7 +183,7 @@ class Learner:
             self._largest_pass = 0
             with suppress(torch.OutOfMemoryError):
                 return gather_gradient()
-            self.optimizer.begin(0)
+            self.optimizer.begin()
             self.memory.shrink(self._largest_pass, longest)
 
     def _token_advantages(self, groups: list[Group]) -> list[list[float]]:

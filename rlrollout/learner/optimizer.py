@@ -1,7 +1,6 @@
 """AdamW on fp32 master weights, whatever precision the model computes in."""
 
 import math
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -34,11 +33,10 @@ class MasterOptimizer:
         """Takes the masters from `weights`, then turns those into working copies of type `dtype`."""
         self._weights, self._max_norm = weights, config.max_grad_norm
         self.masters = {name: weight.detach().float() for name, weight in weights.items()}
-        self.gradients: dict[str, Tensor] = {}
-        self._widen = True
+        self._gradients: dict[str, Tensor] = {}
+        self._passes = 0
         for name, weight in weights.items():
             weight.data = self.masters[name].to(dtype)
-            weight.register_post_accumulate_grad_hook(partial(self._move_gradient, name))
         self._adam = torch.optim.AdamW(
             self.masters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
@@ -46,23 +44,43 @@ class MasterOptimizer:
             moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
             self._adam.state[master] = {"step": master.new_zeros(()), **moments}
 
-    def begin(self, passes: int) -> None:
-        """Starts a gradient. A few passes add up in the model's own type, where they round no worse than one does."""
-        self._widen = passes > _PASSES_IN_WORKING_TYPE
-        self.gradients.clear()
+    def begin(self) -> None:
+        """Starts a gradient."""
+        self._passes = 0
+        self._gradients.clear()
         for weight in self._weights.values():
             weight.grad = None
 
+    def backward(self, loss: Tensor) -> None:
+        """A few passes add up in the model's own type, where they round no worse than one does."""
+        if self._passes and self._passes % _PASSES_IN_WORKING_TYPE == 0:
+            self.gradients(widen=True)
+        loss.backward()
+        self._passes += 1
+
+    def gradients(self, *, widen: bool = False) -> dict[str, Tensor]:
+        """What has been gathered so far."""
+        for name, weight in self._weights.items():
+            if weight.grad is None or (widen and weight.dtype == torch.float32):
+                continue
+            gradient, weight.grad = weight.grad, None
+            if name in self._gradients:
+                self._gradients[name].add_(gradient)
+            else:
+                self._gradients[name] = (gradient.float() if widen else gradient).to_dense()
+        return self._gradients
+
     def update(self, rate: float) -> float:
         """Applies the gradient gathered so far, and returns its norm. One that is not finite changes nothing."""
-        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in self.gradients.values()]
+        gradients = self.gradients()
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients.values()]
         norm = float(torch.linalg.vector_norm(torch.stack(norms)))
         self._adam.param_groups[0]["lr"] = rate
         # A few tensors at a time, so that the whole gradient never exists in float32.
-        while self.gradients and math.isfinite(norm):
+        while gradients and math.isfinite(norm):
             names, size = [], 0
-            while self.gradients and size < _NUMBERS_AT_ONCE:
-                name, gradient = self.gradients.popitem()
+            while gradients and size < _NUMBERS_AT_ONCE:
+                name, gradient = gradients.popitem()
                 wide = gradient.float()
                 self.masters[name].grad = wide.mul_(self._max_norm / norm) if norm > self._max_norm else wide
                 names.append(name)
@@ -71,7 +89,7 @@ class MasterOptimizer:
             for name in names:
                 self.masters[name].grad = None
                 self._weights[name].data.copy_(self.masters[name])
-        self.gradients.clear()
+        self.begin()
         return norm
 
     def forget(self) -> None:
@@ -94,11 +112,3 @@ class MasterOptimizer:
         for entry, value in load_file(folder / _STATE_FILE).items():
             name, _, key = entry.partition("/")
             self._adam.state[self.masters[name]][key].copy_(value)
-
-    def _move_gradient(self, name: str, weight: Tensor) -> None:
-        gradient, weight.grad = weight.grad, None
-        assert gradient is not None
-        if name in self.gradients:
-            self.gradients[name].add_(gradient)
-        else:
-            self.gradients[name] = gradient.float() if self._widen else gradient

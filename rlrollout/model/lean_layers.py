@@ -1,7 +1,9 @@
 """Drop-in versions of common layers, with the same results in fewer passes over memory."""
 
 import platform
+import sys
 from functools import cache
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -19,9 +21,15 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return on_x86 and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
 
 
+@cache
+def avoids_mkl() -> bool:
+    """In float32 PyTorch calls MKL, which is the faster library on Intel's processors and the slower on AMD's."""
+    return has_onednn(torch.float32) and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """inputs @ weight.T. In float32 PyTorch would call MKL, which is slow on AMD's processors."""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and has_onednn(inputs.dtype):
+    """inputs @ weight.T"""
+    if inputs.is_cpu and inputs.dtype == torch.float32 and avoids_mkl():
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return outputs
     return linear(inputs, weight, bias)
@@ -70,17 +78,23 @@ class _RmsNorm(torch.autograd.Function):
 
 
 class _SiluGate(torch.autograd.Function):
-    """silu(gate) * up, which keeps two of the widest activations for the backward pass instead of three."""
+    """silu(gate) * up, and then times `down` if given. Of the four widest activations it keeps two."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate).mul_(up)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, down)
+        gated = nn.functional.silu(gate).mul_(up)
+        return gated if down is None else product(gated, down)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(gradients[0] * up, gate), nn.functional.silu(gate).mul_(gradients[0])
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gate, up, down), upstream, by_down = ctx.saved_tensors, gradients[0], None
+        activated = nn.functional.silu(gate)
+        if ctx.needs_input_grad[2]:
+            by_down = product(upstream.flatten(0, -2).T, (activated * up).flatten(0, -2).T)
+        if down is not None:
+            upstream = product(upstream, down.T)
+        return torch.ops.aten.silu_backward(upstream * up, gate), activated.mul_(upstream), by_down
 
 
 def linear_forward(layer: Any, inputs: Tensor) -> Any:
@@ -98,10 +112,12 @@ def norm_forward(layer: Any, inputs: Tensor) -> Any:
 
 
 def mlp_forward(layer: Any, inputs: Tensor) -> Any:
-    gate, up = layer.gate_proj(inputs), layer.up_proj(inputs)
-    if torch.is_grad_enabled():
-        return layer.down_proj(_SiluGate.apply(gate, up))  # type: ignore[no-untyped-call]
-    return layer.down_proj(nn.functional.silu(gate, inplace=True).mul_(up))
+    gate, up, down = layer.gate_proj(inputs), layer.up_proj(inputs), layer.down_proj
+    if not torch.is_grad_enabled():
+        return down(nn.functional.silu(gate, inplace=True).mul_(up))
+    plain = type(down) is nn.Linear and down.bias is None
+    outputs = _SiluGate.apply(gate, up, down.weight if plain else None)  # type: ignore[no-untyped-call]
+    return outputs if plain else down(outputs)
 
 
 def use_lean_layers(module: Any) -> None:
@@ -111,5 +127,7 @@ def use_lean_layers(module: Any) -> None:
             layer.forward = MethodType(norm_forward, layer)
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
             layer.forward = MethodType(mlp_forward, layer)
-        elif type(layer) is nn.Linear and layer.weight.is_cpu:
+        elif isinstance(layer, nn.Embedding) and layer.weight.is_cpu:
+            layer.sparse = True  # or each pass would fill and add a gradient as large as the table
+        elif type(layer) is nn.Linear and layer.weight.is_cpu and avoids_mkl():
             layer.forward = MethodType(linear_forward, layer)  # type: ignore[method-assign]

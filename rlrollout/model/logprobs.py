@@ -32,7 +32,10 @@ class LogitTransform:
 def token_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, block_logits: int | None = None
 ) -> Tensor:
-    """At most `block_logits` logits exist at once, in the forward pass and in the backward pass."""
+    """At most `block_logits` logits exist at once, in the forward pass and in the backward pass.
+
+    The backward pass adds straight to `weight.grad`, since a second tensor of that size would set the peak of memory.
+    """
     block_logits = block_logits or 1 << (26 if hidden.is_cuda else 20)
     width = max(1, block_logits // len(hidden))
     width = 1 << (width.bit_length() - 1)
@@ -72,12 +75,13 @@ class _TokenLogprobs(torch.autograd.Function):
         hidden, weight, targets, normaliser = ctx.saved_tensors
         upstream = gradients[0][:, None] / ctx.transform.temperature
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if ctx.needs_input_grad[1] and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
         for rows, logits, columns, inside in _blocks(hidden, weight, targets, ctx.transform, ctx.width):
             slope = ctx.transform.slope(logits)
             block = logits.sub_(normaliser).exp_().mul_(-upstream).scatter_add_(1, columns, upstream * inside)
             block = (block if slope is None else block.mul_(slope)).to(hidden.dtype)
             hidden_gradient += product(block, weight[rows].T)
-            if weight_gradient is not None:
-                weight_gradient[rows] = product(block.T, hidden.T)
-        return hidden_gradient.to(hidden.dtype), weight_gradient, None, None, None
+            if ctx.needs_input_grad[1]:
+                weight.grad[rows] += product(block.T, hidden.T)
+        return hidden_gradient.to(hidden.dtype), None, None, None, None

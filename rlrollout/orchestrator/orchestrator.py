@@ -155,14 +155,15 @@ class Orchestrator:
     async def _take_step(self, batch: list[Group]) -> bool:
         self._progress.begin("learning")
         began = time.monotonic()
-        learned = await self.parts.placement.on_learner(self._learner.train, batch)
+        will_publish = (self._step + 1) % self.config.rollout.sync_interval == 0
+        learned = await self.parts.placement.train(batch, will_publish)
         self._timing.add("learn", time.monotonic() - began)
         self.collector.settle_batch(None if learned else "the gradient was not finite")
         self.collector.health.observe_update(applied=learned is not None)
         if learned is None:
             return False
         try:
-            if self._due(self.config.rollout.sync_interval):
+            if will_publish:
                 await self._publish()
             await self._check_gap(learned, batch[0])
         finally:
@@ -186,9 +187,10 @@ class Orchestrator:
         self._progress.metrics.append(metrics)
 
     async def _publish(self) -> None:
-        if self._sampler.version == self._step:
+        if self._progress.policy_version == self._step:
             return
-        await self.parts.placement.publish()
+        if self._sampler.version != self._step:
+            await self.parts.placement.publish()
         self._progress.policy_version = self._step
         for callback in list(self._callbacks):
             self._progress.begin("waiting for a weight-sync callback")

@@ -19,6 +19,7 @@ from rlrollout.model.network import Network
 from rlrollout.sampler.engine import Engine
 from rlrollout.sampler.local import LocalSampler
 from rlrollout.store.checkpoints import Checkpoint
+from rlrollout.types import Group, Json
 
 Result = TypeVar("Result")
 
@@ -42,6 +43,22 @@ class Placement:
 
     async def on_learner(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await _run_on(self._learner_thread, function, *arguments)
+
+    async def train(self, batch: list[Group], will_publish: bool) -> Json | None:
+        learner, engine = self.learner, self.sampler.engine
+
+        def in_the_samplers_memory() -> Json | None:
+            weights = learner.network.trainable()
+            engine.release_weights(weights)
+            try:
+                return learner.train(batch)
+            finally:
+                engine.load_weights(weights, learner.version)
+
+        # On one thread the sampler rests meanwhile. If the step fails, it gets back the weights that it had.
+        if will_publish and not self.overlapped and engine.version == learner.version:
+            return await self.on_learner(in_the_samplers_memory)
+        return await self.on_learner(learner.train, batch)
 
     async def publish(self) -> None:
         await self.sampler.load_weights(self.learner.network.trainable(), self.learner.version)

@@ -1,6 +1,6 @@
 """One decode step at a time: choose tokens to compute, run the model, draw the next tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -56,12 +56,23 @@ class Engine:
             for name, source in self._source_names.items():
                 if source in weights and name in self._packed:
                     self._packed[name].load(weights[source])
+                elif source in weights and (own := self._network.module.get_parameter(name)).numel():
+                    own.copy_(weights[source])  # in place, where CUDA graphs look for it
                 elif source in weights:
-                    self._network.module.get_parameter(name).copy_(weights[source])
+                    own.data = weights[source].clone()
         if self._stream:
             self._stream.synchronize()
         self.version = version
         self.scheduler.cache.retire()
+
+    def release_weights(self, names: Iterable[str]) -> None:
+        """Frees them, on a CPU, until `load_weights`, which must come before the next step."""
+        wanted = set(names)
+        for name, source in self._source_names.items():
+            if source in wanted and name in self._packed:
+                self._packed[name].release()
+            elif source in wanted:
+                self._network.module.get_parameter(name).data = torch.empty(0)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:

@@ -16,7 +16,7 @@ from rlrollout.types import Completion, Request
 class LocalSampler:
     def __init__(self, engine: Engine, thread: Executor) -> None:
         """`thread` runs one job at a time, so a weight swap always falls between two decode steps."""
-        self._engine, self._thread = engine, thread
+        self.engine, self._thread = engine, thread
         self._arrivals: list[Sequence] = []
         self._ended: list[Hashable] = []
         self._futures: dict[Sequence, asyncio.Future[Completion]] = {}
@@ -26,7 +26,7 @@ class LocalSampler:
 
     @property
     def version(self) -> int:
-        return self._engine.version
+        return self.engine.version
 
     async def generate(self, request: Request) -> Completion:
         if self._failure:
@@ -47,10 +47,10 @@ class LocalSampler:
 
     async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Copies `weights`; the caller may change them again once this returns."""
-        await asyncio.wrap_future(self._thread.submit(self._engine.load_weights, weights, version))
+        await asyncio.wrap_future(self._thread.submit(self.engine.load_weights, weights, version))
 
     async def forget_prefixes(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._engine.scheduler.cache.retire))
+        await asyncio.wrap_future(self._thread.submit(self.engine.scheduler.cache.retire))
 
     async def close(self) -> None:
         for future in self._futures.values():
@@ -75,9 +75,9 @@ class LocalSampler:
 
     def _step(self, arrivals: list[Sequence], ended: list[Hashable]) -> list[Sequence]:
         for conversation in ended:
-            self._engine.scheduler.cache.end(conversation)
-        self._engine.scheduler.waiting.extend(arrivals)
+            self.engine.scheduler.cache.end(conversation)
+        self.engine.scheduler.waiting.extend(arrivals)
         began = time.monotonic()
-        ended_now = self._engine.step()
+        ended_now = self.engine.step()
         self.busy_seconds += time.monotonic() - began
         return ended_now

@@ -20,6 +20,9 @@ class PackedLinear(nn.Module):
     def load(self, weight: Tensor) -> None:
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
 
+    def release(self) -> None:
+        self.weight = None
+
     def forward(self, inputs: Tensor) -> Tensor:
         outputs: Tensor = self._product(inputs, self.weight, self.bias, "none", [], "")
         return outputs
