@@ -6,4 +6,4 @@ from benchmarks.workloads import SHAPES
 
 def run(scratch):
     for label, workload in SHAPES.items():
-        yield compare(label, workload, scratch, steps=7, peer_steps=3)[0]
+        yield compare(label, workload, scratch, steps=5, peer_steps=3)[0]

@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 run:
-  steps: 50
+  steps: 100
 
 env:
   kind: aws
@@ -13,6 +13,7 @@ env:
   chaos: 0 # noticing a silent change is beyond this model
   patience: 1 # in training, an episode ends at its first command that gains nothing
   max_output: 40
+  pool_size: 96
   templates:
     # One command
     - list-buckets
@@ -60,13 +61,17 @@ warm_start:
   demonstrations: {warmup: 12, beginner: 280, intermediate: 12}
   epochs: 2
 
+curriculum:
+  review_share: 0.25
+
 rollout:
   max_turns: 6
   max_new_tokens: 40
+  max_staleness: 2
 
 checkpoint:
-  every: 25
+  every: 50
 
 eval:
-  every: 25
+  every: 50
   tasks: 136

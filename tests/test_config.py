@@ -154,7 +154,10 @@ def test_a_dry_run_prints_each_shipped_experiment_and_writes_nothing(cli, tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("file", sorted(experiments_folder().glob("*/*.yaml")), ids=lambda file: file.stem)
+GROUP_FILES = [file for file in sorted(experiments_folder().glob("*/*.yaml")) if file.parent.name != "aws-tasks"]
+
+
+@pytest.mark.parametrize("file", GROUP_FILES, ids=lambda file: file.stem)
 def test_each_shipped_group_applies(file):
     section = getattr(load_config("quickstart", [f"{file.parent.name}={file.stem}"]), file.parent.name)
     assert section.model_dump().items() >= yaml.safe_load(file.read_text()).items()

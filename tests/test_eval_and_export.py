@@ -48,7 +48,7 @@ def test_failed_episodes_are_counted_and_are_no_success(cli, project):
 
 
 def test_pass_at_k_and_a_paired_comparison(cli, project):
-    cli("train", "config.yaml", "run.steps=15", "learner.lr=0.01", "env.success_threshold=0.6")
+    cli("train", "config.yaml", "run.steps=30", "learner.lr=0.01", "env.success_threshold=0.6", "rollout=lockstep")
     result = evaluate(cli, "eval.samples=4", "--against", "config.yaml")
     other = result["against"]
     assert result["episodes"] == other["episodes"] == 40
