@@ -46,7 +46,7 @@ class Network:
             if isinstance(layer, GradientCheckpointingLayer):
                 # Only the layer's own flag, so that the dropout inside it stays off.
                 layer.gradient_checkpointing = layer.training = wanted
-                layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)  # type: ignore[assignment]
+                layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # type: ignore[assignment]
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
