@@ -11,7 +11,7 @@ from rlrollout.config.schema import LearnerConfig
 
 _STATE_FILE = "optimizer.safetensors"
 _PASSES_IN_WORKING_TYPE = 4
-_NUMBERS_AT_ONCE = 1 << 22
+_NUMBERS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
 def default_rate(parameters: int, lora: bool) -> float:
@@ -74,12 +74,13 @@ class MasterOptimizer:
         """Applies the gradient gathered so far, and returns its norm. One that is not finite changes nothing."""
         gradients = self.gradients()
         norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients.values()]
+        at_once = _NUMBERS_AT_ONCE[norms[0].device.type]
         norm = float(torch.linalg.vector_norm(torch.stack(norms)))
         self._adam.param_groups[0]["lr"] = rate
         # A few tensors at a time, so that the whole gradient never exists in float32.
         while gradients and math.isfinite(norm):
             names, size = [], 0
-            while gradients and size < _NUMBERS_AT_ONCE:
+            while gradients and size < at_once:
                 name, gradient = gradients.popitem()
                 wide = gradient.float()
                 self.masters[name].grad = wide.mul_(self._max_norm / norm) if norm > self._max_norm else wide

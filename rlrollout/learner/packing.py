@@ -67,13 +67,13 @@ class PackedTree:
             self.size += len(node.tokens)
         self._layout = Layout(cut(spans, network.tile_tokens), network.device)
 
-        predictions = []  # pairs of the row whose output predicts a sampled token, and that token
+        predictions = []  # the row whose output predicts a sampled token, and in the low 32 bits that token
         for sample, end in zip(samples, ends, strict=True):
             rows, positions = np.concatenate([node.slots for node in end.path()]), np.array(sample.positions)
-            predictions.append(np.stack([rows[positions - 1], np.array(sample.tokens)[positions]]))
-        distinct, repeats = np.unique(np.concatenate(predictions, axis=1), axis=1, return_inverse=True)
-        self._rows, self._targets = torch.from_numpy(distinct).to(network.device)
-        self._repeats = torch.from_numpy(repeats.reshape(-1)).to(network.device)
+            predictions.append(rows[positions - 1] << 32 | np.array(sample.tokens)[positions])
+        distinct, repeats = np.unique(np.concatenate(predictions), return_inverse=True)
+        self._rows, self._targets = torch.from_numpy(np.stack(np.divmod(distinct, 1 << 32))).to(network.device)
+        self._repeats = torch.from_numpy(repeats).to(network.device)
 
     def logprobs(self, network: Network, temperature: float) -> Tensor:
         """Of every sampled token, in the order of the samples."""

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from rlrollout.model import kernels
 from rlrollout.model.layout import Layout
 
 ATTENTION_NAME = "rlrollout_tree"
@@ -44,7 +45,10 @@ def tree_attention(
     if (shape := (heads, key_heads, sliding_window)) not in layout.derived:
         layout.derived[shape] = _plan(layout, key_heads, heads // key_heads, sliding_window, query.dtype)
     gathers, output_rows = layout.derived[shape]
-    attend: Any = partial(_attend, scale=width**-0.5 if scaling is None else scaling, softcap=softcap)
+    attend: Any = _attend
+    if tree_store is not None and kernels.available(query.device):
+        from rlrollout.model.kernels.attention import attend_in_place as attend
+    attend = partial(attend, scale=width**-0.5 if scaling is None else scaling, softcap=softcap)
     if torch.is_grad_enabled() and layout.pairs > _MAX_KEPT_KEYS_PER_TOKEN * len(layout.tokens):
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
     outputs = [attend(query, key, value, gather) for gather in gathers]

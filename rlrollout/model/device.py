@@ -8,6 +8,7 @@ from rlrollout.errors import InputError
 
 
 def choose_device(config: ModelConfig) -> torch.device:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new shape afresh, and every tree has new shapes
     if config.device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(config.device)

@@ -4,15 +4,18 @@ import platform
 import sys
 from functools import cache
 from pathlib import Path
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
+from rlrollout.model import kernels
+
 _PLAIN_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Olmo2", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
 _GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")}
+_PLAIN_ROTARY = {f"{family}Attention" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 
 
 @cache
@@ -120,6 +123,15 @@ def mlp_forward(layer: Any, inputs: Tensor) -> Any:
     return outputs if plain else down(outputs)
 
 
+@cache
+def _with_fused_rotary(forward: Any) -> Any:
+    """The same code with one name bound afresh, so that other models in this process are left alone."""
+    from rlrollout.model.kernels.rotary import apply_rotary
+
+    names = forward.__globals__ | {"apply_rotary_pos_emb": apply_rotary}
+    return FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+
+
 def use_lean_layers(module: Any) -> None:
     for layer in module.modules():
         kind = type(layer).__name__
@@ -127,6 +139,8 @@ def use_lean_layers(module: Any) -> None:
             layer.forward = MethodType(norm_forward, layer)
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
             layer.forward = MethodType(mlp_forward, layer)
+        elif kind in _PLAIN_ROTARY and kernels.available(module.device):
+            layer.forward = MethodType(_with_fused_rotary(type(layer).forward), layer)
         elif isinstance(layer, nn.Embedding) and layer.weight.is_cpu:
             layer.sparse = True  # or each pass would fill and add a gradient as large as the table
         elif type(layer) is nn.Linear and layer.weight.is_cpu and avoids_mkl():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlrollout.model import kernels
 from rlrollout.model.lean_layers import product
 
 
@@ -24,9 +25,27 @@ class LogitTransform:
             logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
-    def slope(self, logits: Tensor) -> Tensor | None:
-        """The soft cap's derivative, given the transform's result."""
-        return 1 - (logits * (self.temperature / self.softcap)).square() if self.softcap else None
+    def logsumexp(self, raw: Tensor) -> Tensor:
+        """Of each row. May overwrite `raw`."""
+        if kernels.available(raw.device):
+            from rlrollout.model.kernels.logits import logsumexp
+
+            return logsumexp(raw, self.softcap, self.temperature)
+        logits = self(raw)
+        peak = logits.amax(1, keepdim=True)
+        return logits.sub_(peak).exp_().sum(1, keepdim=True).log_() + peak
+
+    def gradient(self, raw: Tensor, normaliser: Tensor, upstream: Tensor, columns: Tensor) -> Tensor:
+        """By `raw`, which it may overwrite, of the log-probs of `columns`. Those may lie outside this block."""
+        upstream = upstream / self.temperature
+        if kernels.available(raw.device):
+            from rlrollout.model.kernels.logits import gradient
+
+            return gradient(raw, normaliser, upstream, columns, self.softcap, self.temperature)
+        logits, clamped = self(raw), columns.clamp(0, raw.shape[1] - 1)
+        slope = 1 - (logits * (self.temperature / self.softcap)).square() if self.softcap else None
+        block = logits.sub_(normaliser).exp_().mul_(-upstream).scatter_add_(1, clamped, upstream * (clamped == columns))
+        return (block if slope is None else block.mul_(slope)).to(raw.dtype)
 
 
 def token_logprobs(
@@ -36,23 +55,18 @@ def token_logprobs(
 
     The backward pass adds straight to `weight.grad`, since a second tensor of that size would set the peak of memory.
     """
-    block_logits = block_logits or 1 << (26 if hidden.is_cuda else 20)
+    block_logits = block_logits or 1 << (27 if hidden.is_cuda else 20)
     width = max(1, block_logits // len(hidden))
     width = 1 << (width.bit_length() - 1)
     logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, width)  # type: ignore[no-untyped-call]
     return logprobs
 
 
-def _blocks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, width: int
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """For each block: its rows of `weight`, its logits, each target's column, and whether the target is in it."""
+def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each block: its rows of `weight`, its raw logits, and each target's column, counted from its first."""
     for start in range(0, len(weight), width):
         rows = slice(start, start + width)
-        logits = transform(product(hidden, weight[rows]))
-        columns = targets[:, None] - start
-        clamped = columns.clamp(0, logits.shape[1] - 1)
-        yield rows, logits, clamped, clamped == columns
+        yield rows, product(hidden, weight[rows]), targets[:, None] - start
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -62,25 +76,22 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros(len(hidden), 1, device=hidden.device)
         normaliser = torch.full_like(chosen, -torch.inf)
-        for _, logits, columns, inside in _blocks(hidden, weight, targets, transform, width):
-            chosen = torch.where(inside, logits.gather(1, columns), chosen)
-            peak = logits.amax(1, keepdim=True)
-            normaliser = torch.logaddexp(normaliser, logits.sub_(peak).exp_().sum(1, keepdim=True).log_() + peak)
+        for _, raw, columns in _blocks(hidden, weight, targets, width):
+            clamped = columns.clamp(0, raw.shape[1] - 1)
+            chosen = torch.where(clamped == columns, raw.gather(1, clamped), chosen)
+            normaliser = torch.logaddexp(normaliser, transform.logsumexp(raw))
         ctx.save_for_backward(hidden, weight, targets, normaliser)
         ctx.transform, ctx.width = transform, width
-        return (chosen - normaliser)[:, 0]
+        return (transform(chosen) - normaliser)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, normaliser = ctx.saved_tensors
-        upstream = gradients[0][:, None] / ctx.transform.temperature
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         if ctx.needs_input_grad[1] and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
-        for rows, logits, columns, inside in _blocks(hidden, weight, targets, ctx.transform, ctx.width):
-            slope = ctx.transform.slope(logits)
-            block = logits.sub_(normaliser).exp_().mul_(-upstream).scatter_add_(1, columns, upstream * inside)
-            block = (block if slope is None else block.mul_(slope)).to(hidden.dtype)
+        for rows, raw, columns in _blocks(hidden, weight, targets, ctx.width):
+            block = ctx.transform.gradient(raw, normaliser, gradients[0][:, None], columns)
             hidden_gradient += product(block, weight[rows].T)
             if ctx.needs_input_grad[1]:
                 weight.grad[rows] += product(block.T, hidden.T)

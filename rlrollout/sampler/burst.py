@@ -12,7 +12,9 @@ from rlrollout.model.layout import Layout
 from rlrollout.sampler.drawing import Draws
 from rlrollout.sampler.scheduler import Scheduler
 
-MOST_STEPS = 8  # a new request waits for the burst's end, and a reply that stops inside it wastes the rest
+# A new request waits for the burst's end, and a reply that stops inside it wastes the rest. So bursts start short,
+# and grow with the youngest reply.
+FIRST_STEPS, MOST_STEPS = 8, 32
 
 NextTokens = Callable[[Layout, Draws], tuple[Tensor, Tensor]]
 
@@ -20,7 +22,8 @@ NextTokens = Callable[[Layout, Draws], tuple[Tensor, Tensor]]
 class Burst:
     def __init__(self, scheduler: Scheduler, device: torch.device, spare_slot: int) -> None:
         tiles, sequences = scheduler.decode_tiles(), scheduler.running
-        self.steps = min(MOST_STEPS, *(s.request.max_new_tokens - len(s.completion.ids) for s in sequences))
+        wanted = max(FIRST_STEPS, min(len(s.completion.ids) for s in sequences) // 2)
+        self.steps = min(wanted, MOST_STEPS, *(s.request.max_new_tokens - len(s.completion.ids) for s in sequences))
         self._layout = Layout(tiles, device, spare_slot=spare_slot, ahead=self.steps - 1)
         rows, unused_steps = len(self._layout.tokens), MOST_STEPS - self.steps
         slots = np.full((MOST_STEPS, rows), spare_slot)
