@@ -36,6 +36,8 @@ def test_recorded_graphs_follow_new_weights_in_bfloat16(kind, lora, tmp_path):
 @pytest.mark.parametrize("lora", ["null", "{rank:8}"])
 def test_a_run_learns_resumes_and_is_exported(project, cli, lora):
     settings = ["model.device=cuda", "model.dtype=auto", f"model.lora={lora}", "learner.lr=0.01"]
+    if lora != "null":  # the output layer is frozen, and a narrow one cannot favour any token by much
+        settings.append(f"model.name={tiny.save_model(project.folder / 'wide', hidden_size=128)}")
     assert cli("train", project.config, *settings, "run.steps=15").exit_code == 0
     assert cli("train", project.config, *settings, "run.steps=30", "--resume").exit_code == 0
     rewards = [step["reward_mean"] for step in project.lines("metrics.jsonl")]
