@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 
@@ -28,7 +28,7 @@ format: .venv/.all
 bench: .venv/.core .venv-trl/.ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
-.venv/.core: pyproject.toml constraints.txt
+.venv/.core: pyproject.toml constraints.txt .python-version
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; PyTorch is a large download."
 	$(BIN)/python $(PIP) --editable .

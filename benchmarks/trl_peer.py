@@ -51,8 +51,7 @@ def reward(completion_ids, **columns):
 def take_turns(prompts, trainer):
     """One `generate` call for each turn, as in TRL's own tool loop."""
     tokenizer, observe = trainer.processing_class, runpy.run_path("env.py")["observe"]
-    openings = [tokenizer.apply_chat_template(p, add_generation_prompt=True, return_dict=False) for p in prompts]
-    rows = [opening for opening in openings for _ in range(rollout["group_size"])]
+    rows = [tokenizer.apply_chat_template(p, add_generation_prompt=True, return_dict=False) for p in prompts]
     completions, masks = [[] for _ in rows], [[] for _ in rows]
     for turns_left in reversed(range(rollout["max_turns"])):
         contexts = [row + completion for row, completion in zip(rows, completions, strict=True)]

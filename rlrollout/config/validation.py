@@ -1,7 +1,7 @@
 """Checks composed values against the schema, and words what is wrong."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -11,7 +11,6 @@ from rlrollout.config.schema import Config
 from rlrollout.config.section import Section
 from rlrollout.errors import InputError, nearest, suggest
 
-Checked = TypeVar("Checked", bound=Section)
 Keys = dict[str, Any]  # each dotted key's type
 
 _TRUNCATED_SAMPLING = {"top_p", "top_k", "min_p"}
@@ -21,7 +20,7 @@ def validate(values: dict[str, Any]) -> Config:
     return _validate(Config, values, dict(_keys(Config, _env_section(values))))
 
 
-def validate_section(name: str, section: type[Checked], values: dict[str, Any]) -> Checked:
+def validate_section[Checked: Section](name: str, section: type[Checked], values: dict[str, Any]) -> Checked:
     """For settings that come from Python, outside a config."""
     return _validate(section, values, dict(_keys(section, EnvConfig, f"{name}.")), name)
 
@@ -37,7 +36,7 @@ def default_values(values: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _validate(section: type[Checked], values: dict[str, Any], keys: Keys, *parents: str) -> Checked:
+def _validate[Checked: Section](section: type[Checked], values: dict[str, Any], keys: Keys, *parents: str) -> Checked:
     try:
         return section.model_validate(values)
     except ValidationError as error:

@@ -4,12 +4,9 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable
 from functools import partial
-from typing import TypeVar
 
 from rlrollout.errors import InputError
 from rlrollout.types import Action, Observation, Task
-
-Result = TypeVar("Result")
 
 
 class Slot(ABC):
@@ -56,7 +53,7 @@ class SlotPool:
         self._idle.append(slot)
         self._returned.set()
 
-    async def run(self, slots: list[Slot], jobs: Iterable[Awaitable[Result]]) -> list[Result]:
+    async def run[Result](self, slots: list[Slot], jobs: Iterable[Awaitable[Result]]) -> list[Result]:
         """Runs a job in each taken slot. A slot comes back as soon as its own job ends, however it ends."""
         tasks = [asyncio.ensure_future(job) for job in jobs]
         for slot, task in zip(slots, tasks, strict=True):
@@ -75,7 +72,7 @@ def require_room(pool_size: int, group_size: int) -> None:
         )
 
 
-async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
+async def all_or_none[Result](work: Iterable[Awaitable[Result]]) -> list[Result]:
     """Like `gather`, except that after an error or a cancellation nothing is left running."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,8 +19,6 @@ from rlrollout.model.device import free_bytes
 from rlrollout.model.loading import add_adapter, cast_weights, load_module, restore_weights, save_weights
 from rlrollout.model.network import Network
 from rlrollout.types import Episode, Group, Json
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -176,7 +173,7 @@ class Learner:
         finally:
             self.network.recompute_layers(False)
 
-    def _within_memory(self, gather_gradient: Callable[[], Result], samples: list[Sample]) -> Result:
+    def _within_memory[Result](self, gather_gradient: Callable[[], Result], samples: list[Sample]) -> Result:
         """Starts again with smaller passes whenever memory runs out."""
         longest = max(len(sample.inputs) for sample in samples)
         while True:

@@ -102,7 +102,7 @@ class _SiluGate(torch.autograd.Function):
 
 def linear_forward(layer: Any, inputs: Tensor) -> Any:
     if inputs.dtype == torch.float32:
-        return _Linear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
+        return _Linear.apply(inputs, layer.weight, layer.bias)
     return linear(inputs, layer.weight, layer.bias)
 
 
@@ -110,7 +110,7 @@ def norm_forward(layer: Any, inputs: Tensor) -> Any:
     if inputs.is_cuda:
         return rms_norm(inputs, layer.weight.shape, layer.weight, layer.variance_epsilon)
     if torch.is_grad_enabled():
-        return _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)  # type: ignore[no-untyped-call]
+        return _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)
     return _normalise(inputs, layer.weight, layer.variance_epsilon)[0]
 
 
@@ -119,7 +119,7 @@ def mlp_forward(layer: Any, inputs: Tensor) -> Any:
     if not torch.is_grad_enabled():
         return down(nn.functional.silu(gate, inplace=True).mul_(up))
     plain = type(down) is nn.Linear and down.bias is None
-    outputs = _SiluGate.apply(gate, up, down.weight if plain else None)  # type: ignore[no-untyped-call]
+    outputs = _SiluGate.apply(gate, up, down.weight if plain else None)
     return outputs if plain else down(outputs)
 
 

@@ -58,7 +58,7 @@ def token_logprobs(
     block_logits = block_logits or 1 << (27 if hidden.is_cuda else 20)
     width = max(1, block_logits // len(hidden))
     width = 1 << (width.bit_length() - 1)
-    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, width)  # type: ignore[no-untyped-call]
+    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, width)
     return logprobs
 
 

@@ -4,11 +4,9 @@ import asyncio
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from rlrollout.model.allocator import reuse_freed_memory
-
-Result = TypeVar("Result")
 
 
 class Background:
@@ -18,7 +16,7 @@ class Background:
         self._thread = threading.Thread(target=self.loop.run_forever, name="rlrollout", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    def submit[Result](self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def close(self) -> None:

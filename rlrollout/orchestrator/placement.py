@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,10 +21,8 @@ from rlrollout.sampler.local import LocalSampler
 from rlrollout.store.checkpoints import Checkpoint
 from rlrollout.types import Group, Json
 
-Result = TypeVar("Result")
 
-
-async def _run_on(thread: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
+async def _run_on[Result](thread: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
     try:
         return await asyncio.wrap_future(thread.submit(function, *arguments))
     except torch.OutOfMemoryError:
@@ -41,7 +39,7 @@ class Placement:
     overlapped: bool  # the two can run at once
     _learner_thread: ThreadPoolExecutor
 
-    async def on_learner(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def on_learner[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await _run_on(self._learner_thread, function, *arguments)
 
     async def train(self, batch: list[Group], will_publish: bool) -> Json | None:

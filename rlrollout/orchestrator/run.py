@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from rlrollout.config.loading import ConfigSource
 from rlrollout.config.schema import Config
@@ -22,7 +22,6 @@ from rlrollout.types import Episode, Group, Json, Sampling, Stream
 if TYPE_CHECKING:
     from rlrollout.orchestrator.orchestrator import Orchestrator
 
-Result = TypeVar("Result")
 Row = str | Mapping[str, Any]
 
 
@@ -107,13 +106,13 @@ class Run:
         if self._outcome and kind is None and not self._outcome_seen:
             self._outcome.result()  # a failure that nobody asked about must not pass unseen
 
-    def _submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    def _submit[Result](self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         if self._background.loop.is_closed():
             work.close()
             raise RunError("The run is closed.")
         return self._background.submit(work)
 
-    def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
+    def _call[Result](self, work: Coroutine[Any, Any, Result]) -> Result:
         return self._submit(work).result()
 
     async def _check(self) -> Config:

@@ -2,16 +2,14 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
 class Stopped(Exception):
     """The user asked the run to stop."""
 
 
-async def unless_stopped(work: Coroutine[Any, Any, Result], stop: asyncio.Event) -> Result:
+async def unless_stopped[Result](work: Coroutine[Any, Any, Result], stop: asyncio.Event) -> Result:
     if stop.is_set():
         work.close()
         raise Stopped

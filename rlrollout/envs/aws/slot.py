@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 
 from rlrollout.config.environments import AwsConfig
 from rlrollout.envs.aws import chaos, commands, emulator
@@ -16,8 +16,6 @@ from rlrollout.envs.workers.process import WorkerForker
 from rlrollout.envs.workers.slot import ProcessSlot
 from rlrollout.errors import EpisodeError, RunError
 from rlrollout.types import HELD_OUT_SEEDS, Action, Observation, Task
-
-Result = TypeVar("Result")
 
 
 class AwsSlot(ProcessSlot):
@@ -92,7 +90,7 @@ class AwsSlot(ProcessSlot):
             self._disturbed |= passing != grade.passing
             grade.passing = passing
 
-    async def _ask(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def _ask[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """After a fault, or a request that may still be running, the emulator is replaced."""
         assert self.worker
         try:

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from rlrollout.config.environments import PythonConfig
 from rlrollout.envs.openenv.line import Line
@@ -40,7 +40,6 @@ class _Switch:
 
 
 Pause = Question | _Switch
-Result = TypeVar("Result")
 
 
 class _DistantReferee:
@@ -74,7 +73,7 @@ class _OwnSlot(Slot):
     async def finish(self) -> Observation:
         return await self._call(host.finish)
 
-    async def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def _call[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         await _Switch(None)
         self._sound = False
         result = function(*arguments)

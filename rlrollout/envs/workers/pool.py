@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from rlrollout.envs.workers.process import WorkerProcess
-
-Result = TypeVar("Result")
 
 _PATIENCE_SECONDS = 0.25  # how long a call waits for a busy worker before another is started
 
@@ -23,7 +21,7 @@ class WorkerPool:
         self._workers: set[WorkerProcess] = set()
         self._starting = asyncio.Lock()
 
-    async def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def call[Result](self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         async with self._places:
             worker = await self._take()
             try:

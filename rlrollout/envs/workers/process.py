@@ -11,14 +11,13 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from rlrollout.envs.workers.main import LENGTH, fork, frame
 from rlrollout.errors import RlrolloutError, RunError
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 _PROGRAM = "from rlrollout.envs.workers.main import main; main()"
 
@@ -60,7 +59,7 @@ class WorkerProcess(asyncio.Protocol):
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=channel)
         return self
 
-    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def call[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Cancelling the call ends the process, since nothing else stops the work."""
         pickled = None
         if self.alive:

@@ -3,13 +3,11 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from rlrollout.envs.slots import Slot
 from rlrollout.envs.workers.process import WorkerForker, WorkerProcess
 from rlrollout.errors import EpisodeError, RlrolloutError
-
-Result = TypeVar("Result")
 
 
 class ProcessSlot(Slot):
@@ -31,7 +29,7 @@ class ProcessSlot(Slot):
             await self.worker.close()
             raise
 
-    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def call[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         """After any fault the process is ended, so that no later episode meets what was left half done."""
         assert self.worker
         try:
