@@ -2,16 +2,30 @@
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from rlrollout.config.schema import LearnerConfig
+from rlrollout.model.allocator import is_huge
 
 _STATE_FILE = "optimizer.safetensors"
 _PASSES_IN_WORKING_TYPE = 4
 _NUMBERS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
+
+
+class _Piece(NamedTuple):
+    """The same stretch of a weight's tensors."""
+
+    weight: Tensor
+    master: Tensor
+    gradient: Tensor
+    mean: Tensor
+    square: Tensor
+    step: Tensor
 
 
 def default_rate(parameters: int, lora: bool) -> float:
@@ -31,18 +45,17 @@ def scheduled_share(config: LearnerConfig, step: int, steps: int) -> float:
 class MasterOptimizer:
     def __init__(self, weights: dict[str, nn.Parameter], dtype: torch.dtype, config: LearnerConfig) -> None:
         """Takes the masters from `weights`, then turns those into working copies of type `dtype`."""
-        self._weights, self._max_norm = weights, config.max_grad_norm
+        self._weights, self._config = weights, config
         self.masters = {name: weight.detach().float() for name, weight in weights.items()}
         self._gradients: dict[str, Tensor] = {}
+        self._kept: dict[tuple[str, torch.dtype], Tensor] = {}
         self._passes = 0
         for name, weight in weights.items():
             weight.data = self.masters[name].to(dtype)
-        self._adam = torch.optim.AdamW(
-            self.masters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
-        )
-        for master in self.masters.values():  # now, so that a model that is too large fails before any rollout
-            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
+        self._state = {  # now, so that a model that is too large fails before any rollout
+            name: {"step": m.new_zeros(()), "exp_avg": torch.zeros_like(m), "exp_avg_sq": torch.zeros_like(m)}
+            for name, m in self.masters.items()
+        }
 
     def begin(self) -> None:
         """Starts a gradient."""
@@ -55,6 +68,9 @@ class MasterOptimizer:
         """A few passes add up in the model's own type, where they round no worse than one does."""
         if self._passes and self._passes % _PASSES_IN_WORKING_TYPE == 0:
             self.gradients(widen=True)
+        for name, weight in self._weights.items():
+            if weight.grad is None and is_huge(weight):
+                weight.grad = self._kept_buffer(name, weight.dtype).zero_()
         loss.backward()
         self._passes += 1
 
@@ -66,35 +82,33 @@ class MasterOptimizer:
             gradient, weight.grad = weight.grad, None
             if name in self._gradients:
                 self._gradients[name].add_(gradient)
+            elif widen and is_huge(weight):
+                self._gradients[name] = self._kept_buffer(name, torch.float32).copy_(gradient)
             else:
                 self._gradients[name] = (gradient.float() if widen else gradient).to_dense()
         return self._gradients
 
     def update(self, rate: float) -> float:
         """Applies the gradient gathered so far, and returns its norm. One that is not finite changes nothing."""
-        gradients = self.gradients()
-        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients.values()]
-        at_once = _NUMBERS_AT_ONCE[norms[0].device.type]
+        gradients, config = self.gradients(), self._config
+        at_once = _NUMBERS_AT_ONCE[next(iter(gradients.values())).device.type]
+        pieces = [piece for name, gradient in gradients.items() for piece in self._cut(name, gradient, at_once)]
+        norms = [torch.linalg.vector_norm(piece.gradient, dtype=torch.float32) for piece in pieces]
         norm = float(torch.linalg.vector_norm(torch.stack(norms)))
-        self._adam.param_groups[0]["lr"] = rate
-        # A few tensors at a time, so that the whole gradient never exists in float32.
-        while gradients and math.isfinite(norm):
-            names, size = [], 0
-            while gradients and size < at_once:
-                name, gradient = gradients.popitem()
-                wide = gradient.float()
-                self.masters[name].grad = wide.mul_(self._max_norm / norm) if norm > self._max_norm else wide
-                names.append(name)
-                size += gradient.numel()
-            self._adam.step()
-            for name in names:
-                self.masters[name].grad = None
-                self._weights[name].data.copy_(self.masters[name])
+        if math.isfinite(norm):
+            # A few pieces at a time, so that the whole gradient never exists in float32.
+            while pieces:
+                some, size = [], 0
+                while pieces and size < at_once:
+                    some.append(pieces.pop())
+                    size += len(some[-1].gradient)
+                self._step(some, rate, config.max_grad_norm / norm if norm > config.max_grad_norm else None)
+            torch._foreach_add_([self._state[name]["step"] for name in gradients], 1)
         self.begin()
         return norm
 
     def forget(self) -> None:
-        for state in self._adam.state.values():
+        for state in self._state.values():
             for tensor in state.values():
                 tensor.zero_()
 
@@ -103,13 +117,32 @@ class MasterOptimizer:
             weight.data.copy_(self.masters[name])
 
     def save(self, folder: Path) -> None:
-        state = self._adam.state
-        tensors = {
-            f"{name}/{key}": value for name, m in self.masters.items() for key, value in state.get(m, {}).items()
-        }
+        tensors = {f"{name}/{key}": value for name, state in self._state.items() for key, value in state.items()}
         save_file(tensors, folder / _STATE_FILE)
 
     def restore(self, folder: Path) -> None:
         for entry, value in load_file(folder / _STATE_FILE).items():
             name, _, key = entry.partition("/")
-            self._adam.state[self.masters[name]][key].copy_(value)
+            self._state[name][key].copy_(value)
+
+    def _kept_buffer(self, name: str, dtype: torch.dtype) -> Tensor:
+        if (name, dtype) not in self._kept:
+            self._kept[name, dtype] = torch.empty_like(self.masters[name], dtype=dtype)
+        return self._kept[name, dtype]
+
+    def _cut(self, name: str, gradient: Tensor, size: int) -> list[_Piece]:
+        weight, state = self._weights[name].data, self._state[name]
+        whole = (weight, self.masters[name], gradient.contiguous(), state["exp_avg"], state["exp_avg_sq"])
+        parts = zip(*(tensor.view(-1).split(size) for tensor in whole), strict=True)
+        return [_Piece._make((*part, state["step"].clone())) for part in parts]
+
+    def _step(self, pieces: list[_Piece], rate: float, scale: float | None) -> None:
+        weights, masters, gradients, means, squares, steps = map(list, zip(*pieces, strict=True))
+        gradients, (beta1, beta2) = [gradient.float() for gradient in gradients], self._config.betas
+        if scale is not None:
+            torch._foreach_mul_(gradients, scale)
+        adamw(
+            masters, gradients, means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
+            lr=rate, beta1=beta1, beta2=beta2, eps=1e-8, weight_decay=self._config.weight_decay,
+        )  # fmt: skip
+        torch._foreach_copy_(weights, masters)

@@ -2,18 +2,33 @@
 
 import ctypes
 import mmap
+import os
 import platform
 from functools import cache
+from typing import TYPE_CHECKING
 
 import psutil
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _MOST_RESERVED = 32 << 30
+_KERNELS_KEPT = 160
+_HUGE_NUMBERS = 1 << 23
+
+
+def is_huge(tensor: "Tensor") -> bool:
+    """Keep such a tensor and overwrite it. Once freed, small blocks split its place, and the heap grows each step."""
+    return tensor.is_cpu and tensor.numel() > _HUGE_NUMBERS
 
 
 @cache
 def reuse_freed_memory() -> None:
     """Call before starting threads: glibc gives each its own arena, which returns large blocks regardless."""
+    # oneDNN keeps a kernel for each shape. Trees seldom repeat one, and the kept ones split the heap's free space.
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, str(_KERNELS_KEPT))
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)

@@ -56,7 +56,7 @@ def token_logprobs(
     The backward pass adds straight to `weight.grad`, since a second tensor of that size would set the peak of memory.
     """
     block_logits = block_logits or 1 << (27 if hidden.is_cuda else 20)
-    width = max(1, block_logits // len(hidden))
+    width = max(1, block_logits // max(len(hidden), hidden.shape[1]))  # a block of `weight.grad` is no larger
     width = 1 << (width.bit_length() - 1)
     logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, width)
     return logprobs

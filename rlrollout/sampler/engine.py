@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlrollout.config.schema import SamplerConfig
 from rlrollout.errors import RunError
+from rlrollout.model.allocator import is_huge
 from rlrollout.model.device import free_bytes
 from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform
@@ -71,8 +72,8 @@ class Engine:
         for name, source in self._source_names.items():
             if source in wanted and name in self._packed:
                 self._packed[name].release()
-            elif source in wanted:
-                self._network.module.get_parameter(name).data = torch.empty(0)
+            elif source in wanted and not is_huge(own := self._network.module.get_parameter(name)):
+                own.data = torch.empty(0)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:

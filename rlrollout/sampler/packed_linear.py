@@ -8,24 +8,34 @@ from torch import Tensor, nn
 from rlrollout.model.lean_layers import has_onednn
 
 _TYPICAL_ROWS = 64
+_NUMBERS_IN_A_PIECE = 1 << 22  # packing cannot overwrite, and a huge block that is freed is seldom used again
 
 
 class PackedLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.bias = layer.bias
+        self.bias, self._rows_in_a_piece = layer.bias, max(128, _NUMBERS_IN_A_PIECE // layer.in_features // 128 * 128)
         self.load(layer.weight)
         self._product = torch.ops.mkldnn._linear_pointwise.default
 
+    @property
+    def weight(self) -> Tensor:
+        """Only the first piece: `peft` reads its type."""
+        return self._pieces[0]
+
     def load(self, weight: Tensor) -> None:
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+        pieces = weight.detach().split(self._rows_in_a_piece)
+        self._pieces: list[Tensor] = [torch.ops.mkldnn._reorder_linear_weight(piece, _TYPICAL_ROWS) for piece in pieces]
 
     def release(self) -> None:
-        self.weight = None
+        self._pieces = []
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self._product(inputs, self.weight, self.bias, "none", [], "")
-        return outputs
+        if len(self._pieces) == 1:
+            outputs: Tensor = self._product(inputs, self._pieces[0], self.bias, "none", [], "")
+            return outputs
+        outputs = torch.cat([self._product(inputs, piece, None, "none", [], "") for piece in self._pieces], -1)
+        return outputs if self.bias is None else outputs.add_(self.bias)
 
 
 def pack_linear_layers(module: nn.Module) -> dict[str, PackedLinear]:
