@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 run:
-  steps: 40
+  steps: 24
 
 env:
   kind: dataset
@@ -17,8 +17,8 @@ rollout:
   max_new_tokens: 32
 
 checkpoint:
-  every: 20
+  every: 12
 
 eval:
-  every: 10
+  every: 12
   tasks: 100
