@@ -77,6 +77,7 @@ class Observation:
     stopped: bool = False  # the policy or a limit ended it, so the environment owes no reward
     tools: list[Json] | None = None  # after a reset: the functions that the policy may call
     info: Json = field(default_factory=dict)
+    bonus: float | None = None  # at the end: a reward that is added, even where the others are levels
     attributes: Json | None = None  # at the end: the environment's own, for reward functions
 
     @property

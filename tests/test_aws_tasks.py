@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import shutil
 from contextlib import AsyncExitStack
 
 import pytest
@@ -101,6 +102,8 @@ def test_a_users_file_works_as_saved_on_windows(project):
         ("  tier:", "  parts: [nothing]\n  tier:", "task mine: parts: no earlier task"),
         ("Save $code under", "Store $code as", "task mine: held_out_wordings"),
         ("- id", "id", "not valid YAML"),
+        ("get-parameter --name", "get-parameter --nmae", "task mine: checks: The task's command"),
+        (" --value $code", "", "task mine: solution: The task's command"),
     ],
 )
 def test_a_bad_task_file_exits_2_with_the_task_and_the_field(cli, project, old, new, words):
@@ -114,3 +117,25 @@ def test_a_failed_set_up_fails_the_episode(project):
     (project.folder / "mine.yaml").write_text(OWN + "  setup: [aws s3api delete-bucket --bucket absent]")
     assert "EpisodeError" in (problem := asyncio.run(problems_of("env.files=mine.yaml"))["mine"])
     assert "set-up command" in problem and "NoSuchBucket" in problem
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "{command: aws ssm get-parameter --name $name, query: Parameter.Value, equals: old, missing: true}",
+        "{command: aws ssm describe-parameters, query: 'length(Parameters[0].Name) > `0`'}",
+    ],
+)
+def test_a_check_may_rule_a_value_out_or_read_what_is_not_there_yet(project, check):
+    source = OWN[: OWN.index("    - {command")] + f"    - {check}\n"
+    if "old" in check:
+        source = source.replace("String]", "String --overwrite]")
+        source += "  setup: [aws ssm put-parameter --name $name --value old --type String]"
+    (project.folder / "mine.yaml").write_text(source)
+    assert asyncio.run(problems_of("env.files=mine.yaml")) == {}
+
+
+def test_a_copy_of_the_shipped_tasks_passes_the_parser(cli, project):
+    shutil.copytree(experiments_folder() / "aws-tasks", project.folder / "tasks")
+    project.use("kind: aws, files: tasks, tasks_per_template: 1")
+    assert cli("train", "config.yaml", "--dry-run").exit_code == 0

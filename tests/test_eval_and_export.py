@@ -123,3 +123,11 @@ def test_a_run_can_start_from_another(cli, project, lora):
     assert evaluate(cli, "runs/b")["reward_mean"] == pytest.approx(last["reward_mean"])
     assert cli("export", "runs/b", "out").exit_code == 0
     assert evaluate(cli, "config.yaml", "model.name=out")["reward_mean"] == pytest.approx(last["reward_mean"])
+
+
+def test_a_checkpoint_that_another_run_builds_on_is_never_pruned(cli, project):
+    cli("train", "config.yaml", "run.steps=1")
+    cli("train", "config.yaml", "model.name=runs/a", "run.dir=runs/b", "model.lora.rank=2", "run.steps=1")
+    cli("train", "config.yaml", "--resume", "checkpoint.every=1", "checkpoint.keep=1")
+    assert sorted(path.name for path in (project.run / "checkpoints").iterdir()) == ["step-000001", "step-000003"]
+    assert cli("export", "runs/b", "out").exit_code == 0

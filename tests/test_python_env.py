@@ -181,3 +181,36 @@ def test_parcels_cannot_be_passed_without_reading_the_observation(project):
 
     assert success(lambda context: context.split("now in ")[1].split(".")[0]) == 1
     assert success(lambda _: "Paris") < 0.2
+
+
+@pytest.mark.parametrize("done", [True, False])
+def test_the_last_reward_is_added_to_a_level_however_the_episode_ends(project, done):
+    source = returning(f"'x', 0.6, {done}") + "    def get_reward(self):\n        return 0.1\n"
+    project.environment(source, "step_rewards: last")
+    (episode, *_), _ = play(project, ["a"], "rollout.max_turns=2")
+    assert episode.reward == 0.7 == pytest.approx(sum(turn.reward for turn in episode.turns))
+
+
+@pytest.mark.parametrize(
+    ("result", "settings", "success"),
+    [
+        ("'', None, True, {'success': False}", "", False),
+        ("'', None, True, {'success': False}", "success_reward: score", True),
+        ("'', None, True", "", True),
+        ("'', 0, True", "", False),
+        ("'', 0, True", "success_reward: score", True),
+    ],
+)
+def test_who_judges_success_beside_a_reward_function(project, caplog, result, settings, success):
+    project.reward("def score(completions): return [1] * len(completions)")
+    project.environment(returning(result), f"reward: 'reward.py:score', {settings}")
+    (episode, *_), _ = play(project, ["a"])
+    assert (episode.reward, episode.success) == (1, success)
+    assert caplog.text.count("set env.success_reward") == ((result, settings) == ("'', 0, True", ""))
+
+
+def test_annotations_may_name_what_only_type_checkers_import(project):
+    project.reward("def score(completions: Sequence[str]): return [1] * len(completions)")
+    source = returning("'', 1, True").replace("seed)", "seed: Seed)").replace("reply)", "reply: Text)")
+    project.environment(source, "reward: 'reward.py:score'")
+    assert play(project, ["a"])[0][0].reward == 2

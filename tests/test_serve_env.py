@@ -212,3 +212,16 @@ def test_a_killed_server_is_waited_for_until_a_deadline(project, serve, comes_ba
                 run.wait(60)
     assert all(each["reward"] != 0 for each in project.episodes) and list(project.run.glob("checkpoints/step-*"))
     project.assert_counts_add_up()
+
+
+def test_an_eval_plays_each_of_a_servers_held_out_tasks_once(project, serve):
+    url = serve("env.reward=number").url
+    project.use(f"kind: openenv, url: '{url}'")
+    assert rlrollout.evaluate(project.config, ["eval.tasks=64"])["tasks"] == 10
+
+
+def test_a_reward_that_needs_token_ids_fails_and_never_scores_zero(project, serve):
+    project.reward("def score(completion_ids): return [len(ids) for ids in completion_ids]")
+    project.use(f"kind: openenv, url: '{serve().url}'")
+    (episode, *_), _ = play(project, ["a"])
+    assert episode.reward is None and "NoneType" in episode.reason

@@ -245,3 +245,13 @@ def test_a_signal_saves_leaves_no_process_and_resumes(cli, project, executable, 
     assert max(each["staleness_max"] for each in metrics) <= 2
     assert {episode["group"] for episode in project.episodes} == set(range(2 * (step + 4)))
     project.assert_counts_add_up()
+
+
+def test_a_copied_run_resumes_where_it_now_lies(cli, project):
+    cli("train", "config.yaml", "run.steps=1")
+    copy = shutil.copytree(project.run, project.folder / "copy")
+    assert cli("train", "copy/config.yaml", "--resume", "run.steps=2").exit_code == 0
+    assert [step["step"] for step in tiny.read_lines(copy / "metrics.jsonl")] == [1, 2]
+    assert len(project.lines("metrics.jsonl")) == 1
+    assert cli("train", "copy/config.yaml", "run.dir=again", "run.steps=1").exit_code == 0
+    assert len(tiny.read_lines(project.folder / "again" / "metrics.jsonl")) == 1

@@ -1,6 +1,7 @@
 """What every kind of environment gives a run: tasks, slots to play them in, and scores."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -17,6 +18,8 @@ from rlrollout.types import Episode, Json, Task
 if TYPE_CHECKING:
     from rlrollout.model.chat import Chat
 
+logger = logging.getLogger(__name__)
+
 _MOST_SLOTS_BY_DEFAULT = 256
 
 
@@ -29,6 +32,8 @@ class Environment(ABC):
         self.scorer = Scorer(env, self.trainer_state)
         self.rewards_are_levels = isinstance(env, SeededConfig) and env.step_rewards == "last"
         self.pool, self.least_pool_size = SlotPool([]), 1
+        self.tasks_are_seeds = isinstance(env, SeededConfig) and not env.path
+        self._warned_of_success = False
 
     @abstractmethod
     async def make_pool(self, size: int, tasks: TaskSets) -> SlotPool: ...
@@ -73,7 +78,7 @@ class Environment(ABC):
     def task_for(self, request: Json, tasks: TaskSets) -> Task:
         """For a client's reset: the task that it spells out, or else the one that its seed and tier pick."""
         env = self.config.env
-        if request.keys() - {"seed", "tier"} or (isinstance(env, SeededConfig) and not env.path):
+        if request.keys() - {"seed", "tier"} or self.tasks_are_seeds:
             tiers = env.tiers if isinstance(env, SeededConfig) else None
             return make_task(
                 "the task", ({"tier": tiers[request["seed"] % len(tiers)]} if tiers else {}) | request, env
@@ -89,11 +94,27 @@ class Environment(ABC):
         for episode, play in played:
             unrewarded = play.reward is None and play.observation.stopped and not env.reward
             episode.reward = 0.0 if unrewarded else play.reward
-            reached = play.reward is not None and play.reward >= env.success_threshold
-            episode.success = reached if play.success is None else play.success
         if played:
             episodes = [episode for episode, _ in played]
             await self.scorer.score(task, episodes, [play.observation.attributes for _, play in played])
+        for episode, play in played:
+            if episode.reward is not None:
+                episode.success = self._succeeded(episode, play)
+
+    def _succeeded(self, episode: Episode, play: Play) -> bool:
+        """By the first that there is of `success_reward`, the slot's flag, its reward, and the first function."""
+        env = self.config.env
+        if env.success_reward or (play.success is None and play.reward is None):
+            return bool(episode.success)
+        if play.success is not None:
+            return play.success
+        if play.reward == 0 and episode.success and not self._warned_of_success:
+            self._warned_of_success = True
+            logger.warning(
+                "Success is judged on the environment's own reward, which was 0 for an episode that env.reward passed. "
+                "To judge on a function, set env.success_reward, or have step give None as its reward."
+            )
+        return (play.reward or 0.0) >= env.success_threshold
 
     async def close(self) -> None:
         await self.pool.close()

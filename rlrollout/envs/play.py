@@ -45,11 +45,13 @@ class Play:
         return self._record(await self.slot.finish())
 
     def _record(self, observation: Observation) -> Observation:
+        if observation.reward is not None and self._levels:
+            observation.reward -= self.reward or 0.0
+        if observation.bonus is not None:
+            observation.reward = (observation.reward or 0.0) + observation.bonus
         if observation.reward is not None:
             if not math.isfinite(observation.reward):
                 raise EpisodeError(f"The environment gave the reward {observation.reward}")
-            if self._levels:
-                observation.reward -= self.reward or 0.0
             self.rewards.append(observation.reward)
         if observation.success is not None:
             self.success = observation.success

@@ -44,6 +44,20 @@ class TaskSets:
             raise InputError(f"The server has no {kind} task" + ("." if tier is None else f" of tier {tier!r}."))
         return tasks[seed % HELD_OUT_SEEDS % len(tasks)]
 
+    def held_out_counts(self) -> dict[str, int]:
+        """By tier, and under "" for all of them."""
+        return {tier or "": len(tasks) for (held_out, tier), tasks in self._by_tier.items() if held_out}
+
+    def drop_repeats(self, counts: Mapping[str, int]) -> None:
+        """Of held-out seeds for which a server with these `held_out_counts` would pick the same task."""
+        distinct: dict[object, Task] = {}
+        for task in self.held_out:
+            seed = task.columns["seed"]
+            by_seed = not task.prompt and task.columns.keys() <= {"seed", "tier"} and seed >= HELD_OUT_SEEDS
+            count = counts.get(task.tier or "") if by_seed else None
+            distinct.setdefault((task.tier, seed % HELD_OUT_SEEDS % count) if count else id(task), task)
+        self.held_out = list(distinct.values())
+
     def fingerprint(self) -> str:
         hasher = hashlib.blake2b(digest_size=16)
         for task in self.train:

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -34,16 +34,24 @@ def describe_in(error: BaseException, file: str) -> str:
     return describe(error) + (f" ({Path(file).name} line {lines[-1]})" if lines else "")
 
 
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except NameError:  # an annotation names something that is imported only for type checkers
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.STRING).parameters
+
+
 def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    known = parameters(function)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
+    return {name: value for name, value in keywords.items() if name in known}
 
 
 def required(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    named = (each for each in parameters(function).values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return [each.name for each in named if each.default is each.empty]
 
 

@@ -49,6 +49,8 @@ class Learner:
         cast_weights(module, dtype)
         self._reference = self.network.snapshot() if config.learner.kl_coef else None
         to_come = (4 + dtype.itemsize) * sum(map(torch.numel, self.optimizer.masters.values()))  # gradients, sampler
+        if model.lora and device.type == "cpu":  # the sampler may lay out a copy of the frozen weights too
+            to_come += dtype.itemsize * module.num_parameters()
         self.memory = MemoryPlan(config.learner, module.config, dtype, device, free_bytes(device) - to_come)
 
     def train(self, groups: list[Group]) -> Json | None:

@@ -85,10 +85,10 @@ async def evaluate_target(target: Target, against: Target | None, progress: Prog
         )
     async with AsyncExitStack() as stack:
         environment, task_sets = await check_environment(config, stack)
-        tasks = task_sets.held_out if config.env.eval_path else _never_trained(task_sets.held_out, targets)
         for each in targets:
             await asyncio.to_thread(check_model, each.config.model.name)
         await open_slots(environment, task_sets, progress)
+        tasks = task_sets.held_out if config.env.eval_path else _never_trained(task_sets.held_out, targets)
         environment.trainer_state.global_step = target.step
         played = []
         for each in targets:

@@ -96,8 +96,11 @@ def make_plan(source: ConfigSource, overrides: Sequence[str], resume: bool) -> P
     config = load_config(source, overrides)
     file = None if isinstance(source, Mapping) else find_config(source)
     name, origin = (file.stem, str(file)) if file else ("run", None)
-    if config.run.dir:
-        folder: RunFolder | None = RunFolder(Path(config.run.dir))
+    folder: RunFolder | None
+    if file and _is_a_runs_config(file) and config.run.dir == load_config(file).run.dir:
+        folder = RunFolder(file.parent)  # wherever it has been moved or copied to
+    elif config.run.dir:
+        folder = RunFolder(Path(config.run.dir))
     else:
         folder = newest_run_of(name, origin) if resume else None
     named = folder is not None
@@ -117,6 +120,11 @@ def with_model_checkpoint(config: Config, resumed: Checkpoint | None = None) -> 
         return config.replace("model", name=str(earlier))
     found = find_checkpoint(path)
     return config.replace("model", name=str(found[1].path)) if found else config
+
+
+def _is_a_runs_config(file: Path) -> bool:
+    run = RunFolder(file.parent)
+    return file == run.config_file and run.exists()
 
 
 def _flatten(values: Json) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from rlrollout.orchestrator.evaluation import evaluate_target, find_target
 from rlrollout.orchestrator.plan import make_plan
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.startup import check_training, load_chat, open_slots
+from rlrollout.store.checkpoints import Checkpoint
 from rlrollout.types import Episode, Group, Json, Sampling, Stream
 
 if TYPE_CHECKING:
@@ -124,12 +125,15 @@ class Run:
 
     async def _orchestrator(self) -> "Orchestrator":
         self._loading = self._loading or asyncio.create_task(self._load())
-        return await asyncio.shield(self._loading)
+        await asyncio.wait([loading := self._loading])  # a caller that is cancelled leaves it running
+        return loading.result()
 
     async def _load(self) -> "Orchestrator":
         plan, stack = self._plan, self._stack
         if plan.folder.exists():
             plan.claim_folder()
+        if base := Checkpoint.at(Path(plan.config.model.name)):
+            base.pin()  # this run needs it for every resume, and its adapters for ever
         stack.callback(lambda: plan.folder.release())
         environment, tasks, curriculum, transcripts = await check_training(plan.config, stack)
         fingerprint = await asyncio.to_thread(tasks.fingerprint)

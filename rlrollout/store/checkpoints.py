@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rlrollout.store.files import flush_to_disk, read_json, to_line, write_atomi
 from rlrollout.types import Json
 
 _STATE = "state.json"
+_PIN = "pinned"
 _NAME = re.compile(r"step-(\d{6,})")
 
 
@@ -25,6 +27,11 @@ class Checkpoint:
 
     def state(self) -> Json:
         return read_json(self.path / _STATE)
+
+    def pin(self) -> None:
+        """Keeps its own run from pruning it."""
+        with suppress(OSError):  # someone else's folder, or one that is read-only
+            (self.path / _PIN).touch()
 
 
 class Checkpoints:
@@ -59,5 +66,6 @@ class Checkpoints:
         partial.rename(final)
         flush_to_disk(self._folder)
         for old in self.all()[keep_first:-keep]:
-            shutil.rmtree(old.path.rename(old.path.with_name(f".{old.path.name}.partial")))
+            if not (old.path / _PIN).exists():
+                shutil.rmtree(old.path.rename(old.path.with_name(f".{old.path.name}.partial")))
         return final

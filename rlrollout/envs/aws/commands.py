@@ -65,6 +65,13 @@ def interfere(emulator: Emulator, call: Call, checks: list[Check]) -> list[bool]
     return list(map(_passes, checks))
 
 
+def parse(command: str) -> Call:
+    try:
+        return _cli.plan(tuple(split_command(command)))
+    except (EpisodeError, Refusal) as error:
+        raise EpisodeError(f"The task's command `{command}` is not valid: {error}") from None
+
+
 def _help(words: list[str]) -> str:
     if not words:
         return f"Services: {', '.join(OPERATIONS)}. For a hint, at a cost: aws help --task-hint"
@@ -74,11 +81,7 @@ def _help(words: list[str]) -> str:
 
 
 def _ask(command: str) -> tuple[Any, Exception | None]:
-    try:
-        call = _cli.plan(tuple(split_command(command)))
-    except (EpisodeError, Refusal) as error:
-        raise EpisodeError(f"The task's command `{command}` is not valid: {error}") from None
-    return _request(call)
+    return _request(parse(command))
 
 
 def _request(call: Call) -> tuple[Any, Exception | None]:
@@ -97,9 +100,12 @@ def _passes(check: Check) -> bool:
     import jmespath
 
     response, error = _ask(check.command)
-    found = jmespath.search(check.query, response) if check.query and not error else response
+    try:
+        found = jmespath.search(check.query, response) if check.query and not error else response
+    except jmespath.exceptions.JMESPathTypeError:  # a function was given a key that is not there yet
+        found = None
     if check.equals is not None:
-        return _as_text(found) == _as_text(check.equals)
+        return (_as_text(found) == _as_text(check.equals)) != check.missing
     return (found in (None, False, "", [], {})) == check.missing
 
 

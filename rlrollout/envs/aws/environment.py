@@ -8,6 +8,7 @@ from itertools import count, islice
 from typing import Any
 
 from rlrollout.config.environments import AwsConfig
+from rlrollout.config.paths import experiments_folder
 from rlrollout.config.schema import Config
 from rlrollout.envs.aws import commands, emulator
 from rlrollout.envs.aws.containment import bare_environment
@@ -48,7 +49,9 @@ class AwsEnvironment(Environment):
         return SlotPool(slots)
 
     async def read_tasks(self) -> TaskSets:
-        return await asyncio.to_thread(self._generate)
+        tasks = await asyncio.to_thread(self._generate)
+        await self._parse_own_commands()
+        return tasks
 
     def make_tasks(self, label: str, rows: Iterable[str | Mapping[str, Any]], first_number: int = 1) -> list[Task]:
         return [
@@ -70,6 +73,20 @@ class AwsEnvironment(Environment):
         await super().close()
         await self._emulators.close()
         await self._cli.close()
+
+    async def _parse_own_commands(self) -> None:
+        """Only the real parser knows the flags. It takes seconds to start, so the shipped tasks are left to tests."""
+        shipped = experiments_folder()
+        for template in self._chosen():
+            if not (file := template.file).is_relative_to(shipped):
+                scenario = make_scenario(template, self._templates, 0)
+                checks = [check.command for check in scenario.checks]
+                for field, listed in (("setup", scenario.setup), ("solution", scenario.solution), ("checks", checks)):
+                    try:
+                        for command in listed:
+                            await self._cli.call(self._env.step_timeout, commands.parse, command)
+                    except EpisodeError as error:
+                        raise InputError(f"{file.name}, task {template.id}: {field}: {error}") from None
 
     def _named(self, row: Json) -> Task:
         name = str(row.get("template"))

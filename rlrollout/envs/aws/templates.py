@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 import jmespath
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
 from rlrollout.config.paths import not_found
 from rlrollout.envs.aws.policy import Refusal, check_operation, split_command
@@ -59,6 +59,11 @@ class Template(_Strict):
     solution: list[_Text] = []
     checks: list[StateCheck] = []
     shows: list[_Text] = []
+    _file: Path = PrivateAttr()
+
+    @property
+    def file(self) -> Path:
+        return self._file
 
     def commands(self) -> dict[str, list[str]]:
         return {
@@ -82,6 +87,7 @@ def load_templates(paths: list[str]) -> dict[str, Template]:
             for number, entry in enumerate(_read(file), 1):
                 place = f"{file.name}, task {entry.get('id', number) if isinstance(entry, dict) else number}"
                 template = _validated(place, entry)
+                template._file = file
                 _check(place, template, templates)
                 templates[template.id] = template
     return templates

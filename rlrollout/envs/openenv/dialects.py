@@ -14,6 +14,7 @@ from rlrollout.types import Action, Json, Observation
 logger = logging.getLogger(__name__)
 
 NATIVE_MARK = "x-rlrollout"  # in the action schema of our own server
+HELD_OUT_COUNTS = "x-rlrollout-held-out"  # in its whole schema, if it has only so many held-out tasks
 
 _ENVELOPE = {"metadata", "reward", "done"}
 _FLAGS = {"task_achieved", "truncated"}

@@ -19,6 +19,10 @@ class OpenEnvEnvironment(Environment):
         assert isinstance(config.env, OpenEnvConfig)
         self._remote = Remote(config.env)
 
+    async def open(self, tasks: TaskSets) -> None:
+        await super().open(tasks)
+        tasks.drop_repeats(self._remote.held_out_counts)
+
     async def make_pool(self, size: int, tasks: TaskSets) -> SlotPool:
         try:
             return await self._remote.open(size, tasks.train[0])

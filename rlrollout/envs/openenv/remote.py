@@ -5,7 +5,7 @@ import logging
 from rlrollout.addresses import read_secret
 from rlrollout.config.environments import OpenEnvConfig
 from rlrollout.envs.openenv.connection import Connection, Refused, Servers
-from rlrollout.envs.openenv.dialects import Dialect, choose_dialect
+from rlrollout.envs.openenv.dialects import HELD_OUT_COUNTS, Dialect, choose_dialect
 from rlrollout.envs.slots import Slot, SlotPool, all_or_none
 from rlrollout.errors import EpisodeError, InputError, RunError
 from rlrollout.types import Action, Json, Observation, Task
@@ -19,13 +19,15 @@ class Remote:
         token = read_secret("env.token_variable", config.token_variable)
         self.servers = Servers(config.url, token, config.step_timeout, config.reconnect_timeout)
         self.dialect: Dialect
+        self.held_out_counts: dict[str, int] = {}
         self._warned_of_tier = False
 
     async def open(self, size: int, example: Task) -> SlotPool:
         """Returns once every connection has a place. Otherwise it leaves none open."""
         config = self.config
         bare = bool(config.action_field and config.observation_field)
-        self.dialect = choose_dialect(config, None if bare else await self.servers.schema())
+        schema = None if bare else await self.servers.schema()
+        self.dialect, self.held_out_counts = choose_dialect(config, schema), (schema or {}).get(HELD_OUT_COUNTS, {})
         # A handshake does not mean a place: only an answer does.
         probe = self.reset_frame(example) if bare else {"type": "state"}
         slots = [RemoteSlot(self, place) for place in range(size)]

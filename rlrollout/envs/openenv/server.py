@@ -16,6 +16,7 @@ from rlrollout.config.environments import PythonConfig
 from rlrollout.envs.base import Environment
 from rlrollout.envs.openenv import direct
 from rlrollout.envs.openenv.connection import MAX_FRAME_BYTES, encode
+from rlrollout.envs.openenv.dialects import HELD_OUT_COUNTS
 from rlrollout.envs.openenv.session import SCHEMA, Session, error_frame
 from rlrollout.envs.play import Play
 from rlrollout.envs.python.environment import PythonEnvironment, dismiss
@@ -34,6 +35,7 @@ class EnvServer:
     def __init__(self, environment: Environment, tasks: TaskSets, token: str | None) -> None:
         self._environment, self._tasks, self._token = environment, tasks, token
         self._seeds = count()
+        self._schema = SCHEMA | ({} if environment.tasks_are_seeds else {HELD_OUT_COUNTS: tasks.held_out_counts()})
         self._direct = isinstance(environment, PythonEnvironment)
 
     async def task_for(self, request: Json) -> Task:
@@ -83,7 +85,7 @@ class EnvServer:
             return None
         pages = {
             "/health": {"status": "healthy", "active_sessions": pool.busy, "max_sessions": len(pool.slots)},
-            "/schema": SCHEMA,
+            "/schema": self._schema,
             "/metadata": {"name": self._environment.config.env.kind, "description": "Served by rlrollout."},
         }
         if path not in pages:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from rlrollout.envs.python.results import as_reward, plain, read_reset, read_step
-from rlrollout.envs.user_code import accepted, describe_in, import_target, required, settled
+from rlrollout.envs.user_code import accepted, describe_in, import_target, parameters, required, settled
 from rlrollout.errors import EpisodeError, InputError, suggest
 from rlrollout.types import Action, Json, Observation, ToolCall
 
@@ -60,7 +60,7 @@ def check(columns: set[str], has_reward_functions: bool) -> None:
     if "tier" in columns == {"seed", "tier", "prompt"} and not accepted(instance.reset, {"tier": 0, "task": 0}):
         raise InputError(f"{KEY}: the tasks have tiers, but {name}.reset does not take 'tier'.")
     if _host.tools is None:
-        if len(required(instance.step)) > 1 or not inspect.signature(instance.step).parameters:
+        if len(required(instance.step)) > 1 or not parameters(instance.step):
             raise InputError(f"{KEY}: {name}.step must take one argument, the reply.")
     elif not _host.tools.schemas:
         raise InputError(f"{KEY}: {name} has neither a method 'step' nor public methods to offer as tools.")
@@ -128,8 +128,7 @@ def conclude(observation: Observation) -> Observation:
     instance = _host.instance
     if hasattr(instance, "get_reward"):
         with _blaming("get_reward"):
-            if (reward := as_reward(settled(instance.get_reward()))) is not None:
-                observation.reward = (observation.reward or 0.0) + reward
+            observation.bonus = as_reward(settled(instance.get_reward()))
     if _host.share_attributes:
         observation.attributes = {}
         for name in dir(instance):
@@ -140,7 +139,7 @@ def conclude(observation: Observation) -> Observation:
 
 
 def _takes_whole_task(method: Callable[..., Any]) -> bool:
-    return "task" in inspect.signature(method).parameters
+    return "task" in parameters(method)
 
 
 def _seed_globals(seed: int | None) -> None:

@@ -38,6 +38,8 @@ class Tools:
 def _schema(name: str, method: Any) -> Json:
     try:
         parameters = TypeAdapter(method).json_schema()
+    except NameError as error:
+        raise InputError(f"env.target: the tool {name} needs its arguments' types at run time, but {error}.") from None
     except PydanticUserError:
         raise InputError(f"env.target: the tool {name} has an argument whose type JSON cannot carry.") from None
     summary, *sections = _SECTION.split(inspect.getdoc(method) or "")

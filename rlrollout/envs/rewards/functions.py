@@ -1,11 +1,10 @@
 """Calls users' reward functions as TRL does. This runs inside a worker process."""
 
-import inspect
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlrollout.envs.user_code import accepted, describe_in, import_target, required, settled
+from rlrollout.envs.user_code import accepted, describe_in, import_target, parameters, required, settled
 from rlrollout.errors import InputError, RunError, suggest
 
 KEY = "env.reward"
@@ -35,9 +34,7 @@ def check_signature(target: str, columns: set[str], arguments: set[str]) -> None
                 f"{KEY}: {label} takes '{name}', which is not a column of the tasks. {suggest(name, available)}"
             )
     for name in arguments - accepted(function, dict.fromkeys(arguments)).keys():
-        raise InputError(
-            f"{KEY}: {label} has no argument '{name}'. {suggest(name, inspect.signature(function).parameters)}"
-        )
+        raise InputError(f"{KEY}: {label} has no argument '{name}'. {suggest(name, parameters(function))}")
 
 
 def call(target: str, keywords: dict[str, Any]) -> Scores:

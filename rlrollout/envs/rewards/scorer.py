@@ -64,7 +64,7 @@ class Scorer:
                 self._in_process[label] = TokenMatch(chat.tokenizer, chat.stop_ids)
 
     async def score(self, task: Task, episodes: list[Episode], attributes: list[Json | None]) -> None:
-        """An episode comes with the reward and success that its slot gave, if it gave a reward."""
+        """An episode comes with the reward that its slot gave, if any. Its success is left as the functions see it."""
         by_label = {label: await self._outcomes(label, task, episodes, attributes) for label in self._rewards}
         for index, episode in enumerate(episodes):
             self._combine(episode, {label: outcomes[index] for label, outcomes in by_label.items()})
@@ -90,8 +90,7 @@ class Scorer:
         episode.reward = math.fsum(
             [own or 0, *(self._rewards[label].weight * value for label, value in values.items())]
         )
-        if own is None or self._config.success_reward:
-            episode.success = values.get(self._success_label, -math.inf) >= self._config.success_threshold
+        episode.success = values.get(self._success_label, -math.inf) >= self._config.success_threshold
         return None
 
     async def _outcomes(
@@ -119,11 +118,12 @@ class Scorer:
 
     def _keywords(self, task: Task, episodes: list[Episode]) -> dict[str, Any]:
         is_text = isinstance(task.prompt, str)
+        ids = [[token for turn in episode.turns for token in turn.completion_ids] for episode in episodes]
         return {
             **{name: [task.columns.get(name)] * len(episodes) for name in self._columns},
             "prompts": [task.prompt] * len(episodes),
             "completions": [episode.text if is_text else _exchange(episode) for episode in episodes],
-            "completion_ids": [[token for turn in e.turns for token in turn.completion_ids] for e in episodes],
+            "completion_ids": ids if any(ids) else None,  # a server gets only text
             "trainer_state": self._trainer_state,
             "environments": None,
         }

@@ -122,13 +122,14 @@ class WorkerForker:
         self._handover: tuple[socket.socket, socket.socket] | None = None
 
     async def fork(self, descriptor: int | None = None) -> WorkerProcess:
-        # Shielded, because a cancelled call would end the template, and every worker with it.
+        # In a task of its own, because a cancelled call would end the template, and every worker with it.
         forking = asyncio.ensure_future(self._fork([] if descriptor is None else [os.dup(descriptor)]))
         try:
-            return await asyncio.shield(forking)
+            await asyncio.wait([forking])
         except asyncio.CancelledError:
             forking.add_done_callback(_kill_unclaimed)
             raise
+        return forking.result()
 
     async def preload(self, module: str) -> None:
         """Imports it now, rather than in each worker."""
