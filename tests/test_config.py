@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -161,3 +162,9 @@ GROUP_FILES = [file for file in sorted(experiments_folder().glob("*/*.yaml")) if
 def test_each_shipped_group_applies(file):
     section = getattr(load_config("quickstart", [f"{file.parent.name}={file.stem}"]), file.parent.name)
     assert section.model_dump().items() >= yaml.safe_load(file.read_text()).items()
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(project, executable):
+    command = [executable, "train", "config.yaml", "--dry-run", "env.system='Zoë'"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and rb"Zo\xeb" in result.stdout
