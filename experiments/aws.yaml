@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 run:
-  steps: 100
+  steps: 64
 
 env:
   kind: aws
@@ -70,8 +70,8 @@ rollout:
   max_staleness: 2
 
 checkpoint:
-  every: 50
+  every: 32
 
 eval:
-  every: 50
+  every: 64
   tasks: 136
