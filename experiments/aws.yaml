@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 run:
-  steps: 64
+  steps: 80
 
 env:
   kind: aws
@@ -70,8 +70,8 @@ rollout:
   max_staleness: 2
 
 checkpoint:
-  every: 32
+  every: 40
 
 eval:
-  every: 64
+  every: 80
   tasks: 136
