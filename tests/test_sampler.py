@@ -13,6 +13,7 @@ from rlrollout.errors import RunError
 from rlrollout.model.chat import Chat
 from rlrollout.sampler.local import LocalSampler
 from rlrollout.sampler.prefix_cache import PrefixCache
+from rlrollout.sampler.scheduler import Sequence
 from rlrollout.types import Request
 
 PROMPT = list(range(10, 30))
@@ -157,3 +158,42 @@ def test_the_cache_never_gives_one_slot_two_meanings_and_loses_none(actions):
         cache.release(leaf)
     cache.retire()
     assert cache.free == 40
+
+
+def count_rows(engine):
+    rows = []
+    engine._network.head.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    return rows
+
+
+def test_equal_contexts_share_a_row_and_each_reply_is_as_if_alone(model_folder):
+    learner, model = tiny.make_learner(model_folder), tiny.plain_model(model_folder)
+    engine = tiny.make_engine(learner)
+    rows = count_rows(engine)
+    replies = tiny.sample(engine, [PROMPT] * 16, temperature=0.08)
+    alone = tiny.sample(tiny.make_engine(learner, max_batch=1), [PROMPT] * 16, temperature=0.08)
+    assert [reply.ids for reply in replies] == [reply.ids for reply in alone]
+    beginnings = {tuple(reply.ids[:length]) for reply in replies for length in range(len(reply.ids))}
+    assert 8 < sum(rows) == len(beginnings) < 0.7 * sum(len(reply.ids) for reply in replies)
+    for reply in replies:
+        assert reply.logprobs == pytest.approx(tiny.plain_logprobs(model, PROMPT, reply.ids, 0.08).tolist(), abs=1e-3)
+
+
+def test_a_member_that_is_a_little_late_catches_up_and_its_next_turn_is_right(model_folder):
+    engine = tiny.make_engine(tiny.make_learner(model_folder), stop_ids=())
+    rows = count_rows(engine)
+
+    def ask(prompt, member):
+        engine.scheduler.waiting.append(sequence := Sequence(Request(prompt, 10, 0.0, (member,), member)))
+        return sequence.completion
+
+    early = ask(PROMPT, 0)
+    engine.step(), engine.step()
+    late = ask(PROMPT, 1)
+    tiny.drain(engine)
+    assert early.ids == late.ids and sum(rows) == 12
+    engine.scheduler.cache.end(0)
+    second = ask(prompt := [*PROMPT, *late.ids, 7], 1)
+    tiny.drain(engine)
+    expected = tiny.plain_logprobs(tiny.plain_model(model_folder), prompt, second.ids)
+    assert second.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

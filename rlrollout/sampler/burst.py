@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlrollout.model.layout import Layout
 from rlrollout.sampler.drawing import Draws
-from rlrollout.sampler.scheduler import Scheduler
+from rlrollout.sampler.scheduler import Sequence, decode_tiles
 
 # A new request waits for the burst's end, and a reply that stops inside it wastes the rest. So bursts start short,
 # and grow with the youngest reply.
@@ -20,11 +20,10 @@ NextTokens = Callable[[Layout, Draws], tuple[Tensor, Tensor]]
 
 
 class Burst:
-    def __init__(self, scheduler: Scheduler, device: torch.device, spare_slot: int) -> None:
-        tiles, sequences = scheduler.decode_tiles(), scheduler.running
+    def __init__(self, sequences: list[Sequence], device: torch.device, spare_slot: int) -> None:
         wanted = max(FIRST_STEPS, min(len(s.completion.ids) for s in sequences) // 2)
         self.steps = min(wanted, MOST_STEPS, *(s.request.max_new_tokens - len(s.completion.ids) for s in sequences))
-        self._layout = Layout(tiles, device, spare_slot=spare_slot, ahead=self.steps - 1)
+        self._layout = Layout(decode_tiles(sequences), device, spare_slot=spare_slot, ahead=self.steps - 1)
         rows, unused_steps = len(self._layout.tokens), MOST_STEPS - self.steps
         slots = np.full((MOST_STEPS, rows), spare_slot)
         for row, sequence in enumerate(sequences):

@@ -13,14 +13,15 @@ from rlrollout.model.device import free_bytes
 from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform
 from rlrollout.model.network import Network
-from rlrollout.model.prefix_tree import cut
+from rlrollout.model.prefix_tree import Span, cut
 from rlrollout.sampler.burst import Burst
 from rlrollout.sampler.drawing import Draws, draw
 from rlrollout.sampler.graphs import CudaRecorder, DecodeGraphs
 from rlrollout.sampler.key_values import KeyValuePool, bytes_per_token
 from rlrollout.sampler.packed_linear import pack_linear_layers
 from rlrollout.sampler.prefix_cache import PrefixCache
-from rlrollout.sampler.scheduler import Scheduler, Sequence
+from rlrollout.sampler.scheduler import Scheduler, Sequence, decode_tiles
+from rlrollout.sampler.twins import SharedStep, share_rows
 
 _TILES_PER_PASS = 16
 _CACHE_SHARE_OF_FREE_MEMORY = 0.25
@@ -77,7 +78,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Gives each running sequence one more token, or a few with CUDA graphs, and returns those that ended."""
+        """Gives running sequences one more token, or a few with CUDA graphs, and returns those that ended."""
         try:
             with self._own_stream():
                 return self._step()
@@ -91,15 +92,25 @@ class Engine:
         if self._stream:
             self._stream.wait_stream(torch.cuda.default_stream(self._network.device))
 
+    def _logits(self, layout: Layout, last_rows: int) -> Tensor:
+        hidden = self._network.hidden_states(layout, self._pool)[-last_rows:]
+        return LogitTransform(self._network.softcap)(self._network.head(hidden))
+
     def _next_tokens(self, layout: Layout, draws: Draws) -> tuple[Tensor, Tensor]:
-        """For the layout's last rows."""
-        hidden = self._network.hidden_states(layout, self._pool)[-len(draws.temperatures) :]
-        return draw(LogitTransform(self._network.softcap)(self._network.head(hidden)), draws)
+        return draw(self._logits(layout, len(draws.temperatures)), draws)
+
+    def _shared_step(self, step: SharedStep, prompt_tiles: list[list[Span]]) -> tuple[Tensor, Tensor]:
+        device = self._network.device
+        logits = self._logits(Layout(prompt_tiles + decode_tiles(step.computed), device), len(step.computed))
+        if step.copies:
+            self._pool.copy(*torch.tensor(step.copies, device=device).T)
+            logits = logits.index_select(0, torch.tensor(step.rows, device=device))
+        return draw(logits, Draws.of(step.sequences, device))
 
     def _step(self) -> list[Sequence]:
         scheduler, network = self.scheduler, self._network
         prompt_tiles = cut(scheduler.admit(), network.tile_tokens)
-        if not (count := len(scheduler.running)):
+        if not (sequences := scheduler.running):
             return []
         spare_slot = scheduler.cache.extent  # the first that no sequence has
         if self._pool.reserve(spare_slot + 1) and self.graphs is not None:
@@ -110,11 +121,11 @@ class Engine:
             network.hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device), self._pool)
             del prompt_tiles[:_TILES_PER_PASS]
         if graphs is None:
-            layout = Layout(prompt_tiles + scheduler.decode_tiles(), network.device)
-            drawn = self._next_tokens(layout, Draws.of(scheduler.running, network.device))
+            step = share_rows(sequences)
+            sequences, drawn = step.sequences, self._shared_step(step, prompt_tiles)
         else:
-            drawn = graphs.run(Burst(scheduler, network.device, spare_slot))
-        tokens, logprobs = (torch.atleast_2d(each.cpu())[:, :count].T for each in drawn)
+            drawn = graphs.run(Burst(sequences, network.device, spare_slot))
+        tokens, logprobs = (torch.atleast_2d(each.cpu())[:, : len(sequences)].T for each in drawn)
         if not logprobs.isfinite().all():
             raise RunError("The model's output is not finite. If training led here, lower learner.lr.")
-        return scheduler.record(tokens.tolist(), logprobs.tolist(), self.version)
+        return scheduler.record(sequences, tokens.tolist(), logprobs.tolist(), self.version)

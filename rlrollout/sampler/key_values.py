@@ -1,5 +1,6 @@
 """The tensors behind the prefix cache."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ class KeyValuePool:
             self._layers[layer] = self._allocate(keys), self._allocate(values)
         all_keys, all_values = self._layers[layer]
         return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        for tensor in chain.from_iterable(self._layers.values()):
+            tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 
     def _allocate(self, like: Tensor) -> Tensor:
         return like.new_zeros(self._size, *like.shape[1:])  # unwritten slots are masked, but a mask does not hide NaN

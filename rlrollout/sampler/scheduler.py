@@ -2,6 +2,8 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 
@@ -18,6 +20,7 @@ class Sequence:
     request: Request
     completion: Completion = field(default_factory=Completion)
     leaf: Node = field(default_factory=Node)
+    family: int = 0  # running sequences with the same one have most of their context in common
     cancelled: bool = False
 
     def __post_init__(self) -> None:
@@ -25,8 +28,15 @@ class Sequence:
 
 
 def _trunk(leaf: Node) -> Node:
-    """The node at the middle of its prompt. Sequences with the same one have much in common."""
+    """The node at the middle of its prompt."""
     return next(node for node in leaf.path() if node.end > leaf.start // 2)
+
+
+def decode_tiles(sequences: list[Sequence]) -> list[list[Span]]:
+    """Each one's newest token, in order. Neighbours of one family read its keys once."""
+    families = (family for _, family in groupby(sequences, attrgetter("family")))
+    newest = ([Span(s.leaf, len(s.leaf.tokens) - 1, len(s.leaf.tokens)) for s in family] for family in families)
+    return [tile for spans in newest for tile in cut(spans, _SEQUENCES_PER_TILE)]
 
 
 class Scheduler:
@@ -34,7 +44,6 @@ class Scheduler:
         self.cache, self._max_batch, self._stop_ids = cache, max_batch, stop_ids
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self._families: list[list[Sequence]] | None = None  # of `running`, until it changes
 
     def admit(self) -> list[Span]:
         """Starts waiting sequences in order while they fit, and returns the prompt tokens that nobody has computed."""
@@ -50,7 +59,6 @@ class Scheduler:
                     break
                 sequence.leaf = leaf
                 self.running.append(sequence)
-                self._families = None
             self.waiting.popleft()
         spans = []
         for sequence in self.running[already_running:]:
@@ -58,23 +66,16 @@ class Scheduler:
                 if not node.computed:
                     node.computed = True
                     spans.append(Span(node, 0, len(node.tokens)))
+        if len(self.running) > already_running:
+            self._sort_into_families()
         return spans
 
-    def decode_tiles(self) -> list[list[Span]]:
-        """Each running sequence's newest token. Those that share most of their context read its keys once."""
-        if self._families is None:
-            families: dict[Node, list[Sequence]] = {}
-            for sequence in self.running:
-                families.setdefault(_trunk(sequence.leaf), []).append(sequence)
-            self._families = list(families.values())
-            self.running = [sequence for family in self._families for sequence in family]
-        newest = ([Span(s.leaf, len(s.leaf.tokens) - 1, len(s.leaf.tokens)) for s in each] for each in self._families)
-        return [tile for spans in newest for tile in cut(spans, _SEQUENCES_PER_TILE)]
-
-    def record(self, tokens: list[list[int]], logprobs: list[list[float]], version: int) -> list[Sequence]:
-        """Appends its tokens to each running sequence, as far as a stop token, and returns those that ended."""
+    def record(
+        self, sequences: list[Sequence], tokens: list[list[int]], logprobs: list[list[float]], version: int
+    ) -> list[Sequence]:
+        """Appends its tokens to each sequence, as far as a stop token, and returns those that ended."""
         ended = []
-        for sequence, own_tokens, own_logprobs in zip(self.running, tokens, logprobs, strict=True):
+        for sequence, own_tokens, own_logprobs in zip(sequences, tokens, logprobs, strict=True):
             completion = sequence.completion
             for token, logprob in zip(own_tokens, own_logprobs, strict=True):
                 completion.ids.append(token)
@@ -88,10 +89,15 @@ class Scheduler:
         self._remove(ended)
         return ended
 
+    def _sort_into_families(self) -> None:
+        families: dict[Node, int] = {}
+        for sequence in self.running:
+            sequence.family = families.setdefault(_trunk(sequence.leaf), len(families))
+        self.running.sort(key=attrgetter("family"))
+
     def _remove(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self.running.remove(sequence)
-            self._families = None
             if sequence.request.conversation is None or sequence.cancelled:
                 self.cache.release(sequence.leaf)
             else:
