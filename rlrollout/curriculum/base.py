@@ -19,7 +19,7 @@ class Curriculum(ABC):
 
     @property
     def epochs(self) -> float:
-        return self._drawn / len(self.tasks)
+        return self._drawn / max(1, len(self.tasks))
 
     def next_task(self) -> int:
         """It is in flight until its result is recorded."""

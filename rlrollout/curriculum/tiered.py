@@ -123,16 +123,16 @@ class TieredCurriculum(Curriculum):
         random = Random(f"{self._seed}/{self._drawn}")
         current, skill = self._skills[self._tiers[self._level]], None
         if self._level and random.random() < self._config.review_share:
-            skill = self._by_priority(self._skills[random.choice(self._tiers[: self._level])], random)
+            skill = self._by_priority([self._skills[tier] for tier in self._tiers[: self._level]], random)
         if skill is None:
-            skill = self._by_priority(current, random)
+            skill = self._by_priority([current], random)
         if skill is None:  # all are resting or in flight
             skill = min(random.sample(current, min(len(current), _TRIES)), key=self._rest)
         return random.choice(self._siblings(skill))
 
-    def _by_priority(self, skills: list[int], random: Random) -> int | None:
+    def _by_priority(self, tiers: list[list[int]], random: Random) -> int | None:
         for _ in range(_TRIES):
-            skill = random.choice(skills)
+            skill = random.choice(random.choice(tiers) if len(tiers) > 1 else tiers[0])
             record = self._records.get(skill)
             # A skill with many tasks can have several in flight.
             free = 1 - self._in_flight[skill] / len(self._siblings(skill))
