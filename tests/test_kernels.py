@@ -31,3 +31,37 @@ def test_logprobs_and_gradients_equal_a_plain_pass(tmp_path, kind, used):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.strip() == used
+
+
+COMPILE = """
+import sys, torch, triton
+from types import SimpleNamespace
+from triton.backends.compiler import GPUTarget
+from rlrollout.model.kernels import attention, logits, rotary
+
+target = GPUTarget("cuda", int(sys.argv[1]), 32)
+card = dict(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+triton.runtime.driver.set_active(SimpleNamespace(**card))
+compiler = lambda kernel, grid: lambda *given: print(kernel.warmup(*given, grid=grid).metadata.shared)
+triton.JITFunction.__getitem__ = compiler
+
+for dtype, width, rows in ((torch.bfloat16, 64, 56), (torch.bfloat16, 128, 1792), (torch.float32, 16, 16)):
+    index, keys = torch.zeros(256, dtype=torch.long), torch.zeros(9, width, dtype=dtype)
+    mask = torch.zeros(1, 1, rows, 128, dtype=dtype)
+    attention.attend_in_place(torch.zeros(9, 7 * width, dtype=dtype), keys, keys, (index, index, mask), 0.1, None)
+raw, column = torch.zeros(2, 4096, dtype=torch.bfloat16), torch.zeros(2, 1)
+logits.logsumexp(raw, 30.0, 1.0), logits.gradient(raw, column, column, column.long(), None, 1.0)
+rotary.apply_rotary(*[raw.view(1, 2, 64, 64)] * 4)
+"""
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="this build of PyTorch comes without Triton")
+@pytest.mark.parametrize("capability", ["86", "90"])
+def test_the_kernels_compile_for_real_cards_and_fit_their_shared_memory(tmp_path, capability):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-c", COMPILE, capability], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    sizes = list(map(int, result.stdout.split()))
+    assert len(sizes) == 7 and max(sizes) <= 99 << 10
