@@ -17,6 +17,8 @@ BENCHMARKS = [
     "curriculum",
     "aws_step",
     "aws",
+    "proxy",
+    "serving",
     "width",
 ]
 

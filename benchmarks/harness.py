@@ -2,9 +2,11 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +43,31 @@ def measure_peer(folder, steps, *options):
         [PEER_PYTHON, ROOT / "benchmarks" / "trl_peer.py", steps, *options], folder, environment=allocator
     )
     return measured, read_lines(folder / "peer.jsonl")
+
+
+@contextmanager
+def listening(command, port, folder):
+    """Starts a server on that port, and yields its base URL once it accepts connections."""
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    with (folder / "server.log").open("w") as log:
+        server = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        while True:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            if server.poll() is not None:
+                sys.exit(f"{command} exited:\n{(folder / 'server.log').read_text()[-3000:]}")
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
 
 
 def save_tiny_model(folder):

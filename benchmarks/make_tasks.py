@@ -30,6 +30,15 @@ TICKETS = [
     "I was charged {price} dollars twice for order {order}.",
     "The {item} from order {order} are too small. I bought them {days} days ago.",
 ]
+QUESTIONS = ["Please describe {}.", "Could you introduce me to {}?", "Will you say what is interesting about {}?"]
+SUBJECTS = """penguins opera rice airports spiders lakes cameras football honey caves satellites dolphins theatres
+coins soup skiing jungles telephones ants pyramids thunder pianos cotton canals foxes submarines farms windmills
+chocolate robots glaciers painting"""
+
+
+def write_questions():
+    rows = ({"prompt": question.format(subject)} for subject in SUBJECTS.split() for question in QUESTIONS)
+    (EXPERIMENTS / "data" / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_orders(random):
@@ -64,3 +73,4 @@ def write_tickets(random):
 if __name__ == "__main__":
     write_tickets(random.Random(0))
     write_orders(random.Random(0))
+    write_questions()

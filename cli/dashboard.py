@@ -36,7 +36,7 @@ _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
 
 def dashboard(progress: Progress, width: int, height: int) -> RenderableType:
     groups = list(progress.recent_groups)
-    beside = _LINES_BESIDE_STEPS + 2 * any("curriculum" in step for step in progress.metrics[-1:])
+    beside = _LINES_BESIDE_STEPS + 2 * any("curriculum" in step for step in progress.metrics[-1:]) + bool(progress.url)
     return Group(
         _heading(progress),
         activity_bar(progress),
@@ -58,9 +58,10 @@ def _line(text: str, style: str = "") -> Text:
 
 
 def _heading(progress: Progress) -> Text:
+    depth = progress.serving()["waiting_for"]["learner"] if progress.serving else progress.groups_ready
     return _line(
         f"step {progress.step}/{progress.steps}   policy version {progress.policy_version}"
-        f"   queue depth {progress.groups_ready}   {figure(wording.throughput(progress.metrics[-6:]), '.0f')} tok/s"
+        f"   queue depth {depth}   {figure(wording.throughput(progress.metrics[-6:]), '.0f')} tok/s"
         f"   {wording.duration(progress.seconds_left)} left",
         "bold",
     )
@@ -102,6 +103,8 @@ def _notes(progress: Progress, episodes: list[Episode]) -> RenderableType:
     grid = Table.grid(padding=(0, 1), expand=True)
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(ratio=1, no_wrap=True)
+    if progress.url:
+        grid.add_row("serving", _line(progress.url))
     if evals := progress.evals:
         shown = evals if len(evals) <= 3 else [evals[0], *evals[-2:]]
         grid.add_row(

@@ -54,16 +54,22 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the run's last checkpoint, if it has one.")
     ] = False,
+    resume_from: Annotated[
+        int | None, typer.Option(metavar="STEP", min=0, help="Go back to an earlier checkpoint, and on from there.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything, and print the resolved config.")
     ] = False,
 ) -> None:
     """Train a model."""
+    from rlrollout.orchestrator.run import Run
+
     from .terminal import reporting_errors
     from .training import check_training, run_training
 
     with reporting_errors():
-        (check_training if dry_run else run_training)(config, overrides or [], resume)
+        run = Run(config, overrides or [], resume=resume, resume_from=resume_from)
+        (check_training if dry_run else run_training)(run)
 
 
 @app.command("eval")

@@ -17,13 +17,13 @@ from .terminal import console, printable, say
 from .watching import watch
 
 
-def check_training(config: str, overrides: list[str], resume: bool) -> None:
-    with Run(config, overrides, resume=resume) as run:
+def check_training(run: Run) -> None:
+    with run:
         print(dump_config(run.check()), end="")
 
 
-def run_training(config: str, overrides: list[str], resume: bool) -> None:
-    with Run(config, overrides, resume=resume) as run:
+def run_training(run: Run) -> None:
+    with run:
 
         def stop() -> bool:
             run.stop()

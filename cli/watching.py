@@ -48,6 +48,7 @@ class _PlainLines:
         for notice in (
             activity.startswith("loading") and activity,
             progress.folder and f"writing to {progress.folder}",
+            progress.url and f"serving at {progress.url}",
         ):
             if notice and notice not in self._announced:
                 self._announced.add(notice)

@@ -36,7 +36,17 @@ def activity(progress: Progress) -> str:
     if progress.activity == "waiting for rollouts":
         running, ready = progress.groups_running, progress.groups_ready
         return f"{progress.activity}: {running} groups sampling, acting or being scored, {ready} ready"
-    return progress.activity
+    if progress.serving and (status := progress.serving())["paused"]:
+        return f"training is paused; {serving(status)}"
+    return progress.activity + (f"; {serving(status)}" if progress.serving else "")
+
+
+def serving(status: Json) -> str:
+    waiting = status["waiting_for"]
+    return (
+        f"{status['requests']} requests; {waiting['feedback']} turns await feedback, "
+        f"{waiting['judge']} the judge, {waiting['learner']} the learner"
+    )
 
 
 def step_line(metrics: Json, progress: Progress) -> str:

@@ -7,6 +7,12 @@ from urllib.parse import urlsplit
 
 from rlrollout.errors import InputError
 
+API_KEY_VARIABLE = "RLROLLOUT_API_KEY"
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
 
 def is_loopback(host: str | None) -> bool:
     try:

@@ -19,6 +19,10 @@ class RunError(RlrolloutError):
     """The input was valid, but the work could not go on."""
 
 
+class EpisodeTooLong(RunError):
+    """The learner has no memory for it."""
+
+
 class EpisodeError(RlrolloutError):
     """The environment broke. That costs one episode, which is counted as failed and never scored."""
 

@@ -1,6 +1,6 @@
 """The records that pass between the parts of a run."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol, Self
@@ -11,6 +11,7 @@ Status = Literal["pending", "trained", "filtered", "failed"]
 
 
 HELD_OUT_SEEDS = 1_000_000_000  # seeds from here up are never trained on
+LOGGED_CHARACTERS = 10_000  # of an observation
 
 
 def as_messages(content: str | list[Message]) -> list[Message]:
@@ -95,6 +96,8 @@ class Stream(IntEnum):
     REQUESTED = 2
     PROBE = 3
     DEMONSTRATION = 4
+    SERVING = 5
+    JUDGING = 6
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,19 @@ class Sampling:
     max_new_tokens: int
 
 
+MOST_ALTERNATIVES = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    """What a request needs when a client, not the run, chooses how it is sampled."""
+
+    policy_temperature: float  # of the distribution that is being trained
+    top_p: float = 1.0
+    alternatives: int = 0  # how many of the likeliest tokens to report at each position
+    listener: Callable[["Completion"], bool] | None = None  # is shown the reply as it grows, and True ends it
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt_ids: list[int]
@@ -111,14 +127,17 @@ class Request:
     temperature: float  # 0 is greedy
     seed: tuple[int, ...]  # names the request's own random stream
     conversation: Hashable | None = None  # a later request under the same key extends this one and its reply
+    serving: Serving | None = None
 
 
 @dataclass(slots=True)
 class Completion:
     ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # under the distribution that they were drawn from
     versions: list[int] = field(default_factory=list)
     truncated: bool = False
+    policy_logprobs: list[float] = field(default_factory=list)  # this and the next only with `Serving`
+    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
 
 
 class Policy(Protocol):
@@ -138,6 +157,8 @@ class Turn:
     versions: list[int]
     reward: float | None = None  # what the environment gave for this turn
     truncated: bool = False
+    drawn_logprobs: list[float] | None = None  # if a client's temperature or top-p made them differ from `logprobs`
+    teacher_prompt_ids: list[int] | None = None  # what the teacher sees in place of `prompt_ids`
 
 
 @dataclass
@@ -201,7 +222,7 @@ class Group:
         return [episode.reward for episode in self.episodes if episode.reward is not None]
 
     @property
-    def useful(self) -> bool:
+    def rewards_differ(self) -> bool:
         return len(set(self.rewards)) > 1
 
     def settle(self, status: Status, reason: str | None = None) -> None:

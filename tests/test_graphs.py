@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from rlrollout.sampler import engine as engine_module
 from rlrollout.sampler.graphs import DecodeGraphs
+from rlrollout.sampler.scheduler import Sequence
+from rlrollout.types import Request, Serving
 
 
 class Tape(TorchDispatchMode):
@@ -79,3 +81,17 @@ def test_a_recording_that_goes_wrong_is_not_used(model_folder, caplog):
     engine = with_graphs(learner, lambda function: lambda: None)
     assert_same(tiny.sample(engine, prompts, tokens=20), tiny.sample(tiny.make_engine(learner), prompts, tokens=20))
     assert "without CUDA graphs" in caplog.text
+
+
+def test_a_clients_settings_hold_in_a_replayed_burst(model_folder):
+    learner, replies = tiny.make_learner(model_folder), []
+    for engine in (with_graphs(learner), tiny.make_engine(learner)):
+        asked = [(0.6, Serving(1.0, 0.5, 3)), (0.0, Serving(1.0)), (1.0, None)]
+        sequences = [Sequence(Request([5, 6], 20, heat, (1,), None, serving)) for heat, serving in asked]
+        engine.scheduler.waiting.extend(sequences)
+        tiny.drain(engine)
+        replies.append([sequence.completion for sequence in sequences])
+    assert_same(*replies)
+    graphed, plain = (each[0] for each in replies)
+    assert graphed.policy_logprobs == pytest.approx(plain.policy_logprobs, abs=1e-4)
+    assert [list(dict(row)) for row in graphed.alternatives] == [list(dict(row)) for row in plain.alternatives]

@@ -214,3 +214,19 @@ def test_annotations_may_name_what_only_type_checkers_import(project):
     source = returning("'', 1, True").replace("seed)", "seed: Seed)").replace("reply)", "reply: Text)")
     project.environment(source, "reward: 'reward.py:score'")
     assert play(project, ["a"])[0][0].reward == 2
+
+
+def test_a_tool_whose_types_are_not_imported_is_refused_by_name(project, cli):
+    project.environment("""
+        class Env:
+            def reset(self):
+                return "go"
+
+            def get_reward(self):
+                return 0
+
+            def pay(self, amount: "Money"):
+                return "paid"
+    """)
+    result = cli("train", "config.yaml")
+    assert result.exit_code == 2 and "the tool pay" in " ".join(result.stderr.split())

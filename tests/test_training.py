@@ -255,3 +255,17 @@ def test_a_copied_run_resumes_where_it_now_lies(cli, project):
     assert len(project.lines("metrics.jsonl")) == 1
     assert cli("train", "copy/config.yaml", "run.dir=again", "run.steps=1").exit_code == 0
     assert len(tiny.read_lines(project.folder / "again" / "metrics.jsonl")) == 1
+
+
+def test_a_run_returns_to_an_earlier_checkpoint_and_nothing_is_deleted(project, cli):
+    settings = ["checkpoint.every=1", "rollout.max_staleness=0"]
+    assert cli("train", "config.yaml", *settings).exit_code == 0
+    weights = (project.run / "checkpoints/step-000003/model.safetensors").read_bytes()
+    refused = cli("train", "config.yaml", "--resume-from", 7)
+    assert refused.exit_code == 2 and "0, 1, 2, 3" in " ".join(refused.stderr.split())
+    assert cli("train", "config.yaml", *settings, "--resume-from", 1).exit_code == 0
+    (aside,) = project.run.glob("rewound-*")
+    for folder in (aside, project.run / "checkpoints"):
+        assert (folder / "step-000003/model.safetensors").read_bytes() == weights
+    assert [step["step"] for step in project.lines("metrics.jsonl")] == [1, 2, 3]
+    project.assert_counts_add_up()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from rlrollout.config.section import Count, Name, Positive, PositiveCount, Section
+from rlrollout.config.section import Count, Name, NonNegative, Positive, PositiveCount, Section
 
 
 class RewardConfig(Section):
@@ -33,7 +33,8 @@ PoolSize = Annotated[int, Field(ge=1, le=4096)]
 
 class EnvConfig(Section):
     paths: ClassVar[tuple[str, ...]] = ("path", "eval_path")
-    targets: ClassVar[tuple[str, ...]] = ()  # keys that hold file.py:name
+    targets: ClassVar[tuple[str, ...]] = ()  # keys that may hold file.py:name
+    other_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of other sections, under this kind
 
     kind: str
     path: Name | None = None
@@ -50,11 +51,15 @@ class EnvConfig(Section):
 
     _list_rewards = field_validator("reward", mode="before")(reward_entries)
 
+    @property
+    def tasks_are_seeds(self) -> bool:
+        return isinstance(self, SeededConfig) and not self.path
+
 
 class DatasetConfig(EnvConfig):
     kind: Literal["dataset"] = "dataset"
     path: Name
-    reward: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(name="exact_match")]
+    reward: list[RewardConfig] = [RewardConfig(name="exact_match")]
 
 
 class InteractiveConfig(EnvConfig):
@@ -122,12 +127,69 @@ class AwsConfig(InteractiveConfig):
     eval_path: None = None
 
 
+class ProxyConfig(EnvConfig):
+    targets = ("judge", "client")
+    other_defaults = {
+        "run": {"steps": 10_000},
+        "rollout": {"max_new_tokens": 4096, "max_staleness": 16},
+        "checkpoint": {"keep": 5},
+    }
+
+    kind: Literal["proxy"] = "proxy"
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 30000
+    method: Literal["rl", "opd", "combine"] = "rl"
+    judge: Name | None = "local"
+    judge_model: Name | None = None
+    judge_key_variable: Name | None = None
+    judge_votes: Annotated[int, Field(ge=1, le=64)] = 3
+    judge_temperature: NonNegative = 0.6
+    judge_max_tokens: PositiveCount = 1024
+    judge_timeout: Positive = 120.0
+    judge_workers: PositiveCount = 8
+    client: Name | None = None
+    record: bool = True
+    max_requests: PositiveCount = 256
+    max_queued_turns: PositiveCount = 1024
+    max_open_turns: PositiveCount = 4096
+    feedback_timeout: Positive = 3600.0
+    path: None = None
+
+    @property
+    def judge_url(self) -> str | None:
+        return self.judge if self.judge and is_url(self.judge) else None
+
+    @property
+    def judge_function(self) -> str | None:
+        return None if self.judge_url or self.judge == "local" else self.judge
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.judge_function and ":" not in self.judge_function:
+            raise ValueError("env.judge must be file.py:function, local, an http(s) URL or null")
+        if self.judge_url and ("@" in self.judge_url or "?" in self.judge_url):
+            raise ValueError(
+                "env.judge is written to the run folder, so it may hold no login or query. "
+                "Name the key's environment variable in env.judge_key_variable"
+            )
+        if self.judge_url and not self.judge_model:
+            raise ValueError("a judge at a URL needs env.judge_model")
+        if bool(self.eval_path) != bool(self.reward):
+            raise ValueError("env.eval_path and env.reward go together here, for evals. env.judge scores training")
+        return self
+
+
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
 ENV_KINDS: dict[str, type[EnvConfig]] = {
     "dataset": DatasetConfig,
     "python": PythonConfig,
     "openenv": OpenEnvConfig,
     "reasoning_gym": ReasoningGymConfig,
     "aws": AwsConfig,
+    "proxy": ProxyConfig,
 }
 
 
@@ -142,6 +204,7 @@ AnyEnvConfig = Annotated[
     | Annotated[PythonConfig, Tag("python")]
     | Annotated[OpenEnvConfig, Tag("openenv")]
     | Annotated[ReasoningGymConfig, Tag("reasoning_gym")]
-    | Annotated[AwsConfig, Tag("aws")],
+    | Annotated[AwsConfig, Tag("aws")]
+    | Annotated[ProxyConfig, Tag("proxy")],
     Discriminator(kind_of),
 ]

@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from rlrollout.config.environments import is_url
 from rlrollout.config.schema import Config
 from rlrollout.errors import InputError, nearest
 
@@ -43,14 +44,17 @@ def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
             return str(absolute(path.removeprefix(SHIPPED), experiments_folder()))
         return path and str(absolute(path, folder_of(key)))
 
-    def anchored_function(key: str, name: str) -> str:
+    def anchored_function(key: str, name: str | None) -> str | None:
+        if name is None or is_url(name):
+            return name
         file, _, function = name.rpartition(":")
         return f"{anchored(key, file)}:{function}" if file else name
 
-    env = config.env
+    env, teacher = config.env, config.distill.teacher
     return (
         config.replace("run", dir=config.run.dir and str(absolute(config.run.dir)))
         .replace("model", name=_model_name(config.model.name, folder_of("model.name")))
+        .replace("distill", teacher=teacher and _model_name(teacher, folder_of("distill.teacher")))
         .replace("warm_start", path=anchored("warm_start.path", config.warm_start.path))
         .replace(
             "env",

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlrollout.config.environments import AnyEnvConfig
+from rlrollout.config.environments import AnyEnvConfig, DatasetConfig, ProxyConfig
 from rlrollout.config.section import Count, Decay, Name, NonNegative, Positive, PositiveCount, Section, Share
 
 LossName = Literal["default", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"]
@@ -111,6 +111,13 @@ class LearnerConfig(Section):
     mask_truncated: bool = False
 
 
+class DistillConfig(Section):
+    teacher: Name | None = None
+    top_k: Annotated[int, Field(ge=0, le=1024)] = 0
+    weight: NonNegative = 1.0
+    reward_weight: NonNegative = 1.0
+
+
 class CheckpointConfig(Section):
     every: Count = 10
     keep: PositiveCount = 3
@@ -138,8 +145,33 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()
+    distill: DistillConfig = DistillConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+
+    @property
+    def distils(self) -> bool:
+        return self.env.method != "rl" if isinstance(self.env, ProxyConfig) else self.distill.teacher is not None
+
+    @property
+    def reward_weight(self) -> float:
+        if isinstance(self.env, ProxyConfig) and self.env.method == "opd":
+            return 0.0
+        return self.distill.reward_weight if self.distils else 1.0
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        env = self.env
+        if not self.distils and self.distill != DistillConfig():
+            needed = "env.method=opd or combine" if isinstance(env, ProxyConfig) else "distill.teacher"
+            raise ValueError(f"the keys under distill need {needed}")
+        if self.distils and not (self.distill.weight or self.reward_weight):
+            raise ValueError("with distill.weight=0 and no weight on the reward, there is nothing to learn from")
+        if isinstance(env, DatasetConfig) and not env.reward and (not self.distils or self.eval.tasks):
+            raise ValueError("env.reward may be empty only with distill.teacher and eval.tasks=0")
+        if isinstance(env, ProxyConfig) and env.max_queued_turns < self.rollout.groups_per_step:
+            raise ValueError("env.max_queued_turns cannot be less than rollout.groups_per_step")
+        return self
 
     def replace(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

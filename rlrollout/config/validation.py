@@ -6,6 +6,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rlrollout.addresses import API_KEY_VARIABLE
 from rlrollout.config.environments import ENV_KINDS, EnvConfig, kind_of
 from rlrollout.config.schema import Config
 from rlrollout.config.section import Section
@@ -27,12 +28,13 @@ def validate_section[Checked: Section](name: str, section: type[Checked], values
 
 def default_values(values: dict[str, Any]) -> dict[str, Any]:
     """The defaults as plain data, so that an interpolation can name a key that no file sets."""
-    defaults = {}
+    defaults, env = {}, _env_section(values)
     for name, field in Config.model_fields.items():
-        section = _env_section(values) if name == "env" else field.annotation
+        section = env if name == "env" else field.annotation
         if isinstance(section, type) and issubclass(section, Section):
             fields = section.model_fields.items()
             defaults[name] = {key: each.default for key, each in fields if isinstance(each.default, int | float | str)}
+            defaults[name] |= env.other_defaults.get(name, {})
     return defaults
 
 
@@ -104,6 +106,8 @@ def _advise_on_unknown(key: str, keys: Keys) -> str:
     parent, _, name = key.rpartition(".")
     if name in _TRUNCATED_SAMPLING:
         return "Replies are sampled from the whole distribution, because cutting it off biases the gradient."
+    if name == "api_key":
+        return f"A config is written to the run folder, so set the proxy's key in the variable {API_KEY_VARIABLE}."
     if parent == "env" and (kinds := [kind for kind, section in ENV_KINDS.items() if name in section.model_fields]):
         return f"It belongs to env.kind {' or '.join(kinds)}."
     full_keys = {full.rpartition(".")[2]: full for full in reversed(keys)}

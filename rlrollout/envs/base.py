@@ -32,7 +32,6 @@ class Environment(ABC):
         self.scorer = Scorer(env, self.trainer_state)
         self.rewards_are_levels = isinstance(env, SeededConfig) and env.step_rewards == "last"
         self.pool, self.least_pool_size = SlotPool([]), 1
-        self.tasks_are_seeds = isinstance(env, SeededConfig) and not env.path
         self._warned_of_success = False
 
     @abstractmethod
@@ -78,7 +77,7 @@ class Environment(ABC):
     def task_for(self, request: Json, tasks: TaskSets) -> Task:
         """For a client's reset: the task that it spells out, or else the one that its seed and tier pick."""
         env = self.config.env
-        if request.keys() - {"seed", "tier"} or self.tasks_are_seeds:
+        if request.keys() - {"seed", "tier"} or env.tasks_are_seeds:
             tiers = env.tiers if isinstance(env, SeededConfig) else None
             return make_task(
                 "the task", ({"tier": tiers[request["seed"] % len(tiers)]} if tiers else {}) | request, env

@@ -8,12 +8,15 @@ from rlrollout.types import Action, Observation, Task
 
 
 class _OneReply(Slot):
+    def __init__(self, reward: float | None) -> None:
+        self._reward = reward
+
     async def reset(self, task: Task) -> Observation:
         self._answers = alternatives(task.columns.get("answer"))
         return Observation()
 
     async def step(self, action: Action) -> Observation:
-        return Observation(done=True)
+        return Observation(reward=self._reward, done=True)
 
     async def solution(self) -> list[Action] | None:
         return [Action(as_text(self._answers[0]))] if self._answers else None
@@ -23,7 +26,7 @@ class DatasetEnvironment(Environment):
     single_turn = True
 
     async def make_pool(self, size: int, tasks: TaskSets) -> SlotPool:
-        return SlotPool(_OneReply() for _ in range(size))
+        return SlotPool(_OneReply(None if self.config.env.reward else 0.0) for _ in range(size))
 
     def pool_size(self) -> int:
         """Enough that the sampler's batch is the only limit."""

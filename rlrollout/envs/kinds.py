@@ -12,6 +12,7 @@ _CLASSES = {
     "openenv": ("openenv.environment", "OpenEnvEnvironment"),
     "reasoning_gym": ("reasoning.environment", "ReasoningGymEnvironment"),
     "aws": ("aws.environment", "AwsEnvironment"),
+    "proxy": ("proxy", "ProxyEnvironment"),
 }
 _EXTRAS = {"aws": ("awscli", "ministack"), "reasoning_gym": ("reasoning_gym",)}
 

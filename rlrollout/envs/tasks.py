@@ -160,7 +160,8 @@ def load_task_sets(config: EnvConfig, eval_tasks: int) -> TaskSets:
         return TaskSets(tasks, held_out if eval_tasks else [])
     if not eval_tasks:
         return TaskSets(tasks, [])
-    if isinstance(config, SeededConfig) and not config.path:
+    if config.tasks_are_seeds:
+        assert isinstance(config, SeededConfig)
         return TaskSets(tasks, seed_tasks(config, HELD_OUT_SEEDS, eval_tasks))
     return split(tasks, config.holdout)
 

@@ -1,12 +1,34 @@
 """How much better each episode did than the rest of its group."""
 
+import math
 from itertools import accumulate, zip_longest
 from statistics import mean, stdev
 
-from rlrollout.config.schema import AdvantageScale
-from rlrollout.types import Episode
+from rlrollout.config.environments import ProxyConfig
+from rlrollout.config.schema import AdvantageScale, Config
+from rlrollout.types import Episode, Group
 
 _EPSILON = 1e-4
+
+
+def token_advantages(groups: list[Group], config: Config, scale: AdvantageScale) -> list[list[float]]:
+    """For each scored episode, a value for each sampled token. A proxy's turn has no group, so its score is used."""
+    rewards, gains = [group.rewards for group in groups], []
+    by_group = rewards if isinstance(config.env, ProxyConfig) else advantages(rewards, scale)
+    for group, whole in zip(groups, by_group, strict=True):
+        by_turn = [[gain] * len(episode.turns) for episode, gain in zip(group.scored, whole, strict=True)]
+        if config.learner.credit == "turn" and len(whole) > 1:
+            by_turn = turn_advantages(group.scored, whole)
+        for episode, row in zip(group.scored, by_turn, strict=True):
+            weight = 0.0 if config.learner.mask_truncated and episode.truncated else config.reward_weight
+            gains.append([weight * gain for turn, gain in zip(episode.turns, row, strict=True) for _ in turn.logprobs])
+    return gains
+
+
+def draw_corrections(episode: Episode, cap: float) -> list[float]:
+    """For each sampled token, the importance weight that undoes a client's temperature and top-p."""
+    pairs = (zip(turn.logprobs, turn.drawn_logprobs or turn.logprobs, strict=True) for turn in episode.turns)
+    return [min(cap, math.exp(own - drawn)) for turn in pairs for own, drawn in turn]
 
 
 def turn_advantages(episodes: list[Episode], whole: list[float]) -> list[list[float]]:

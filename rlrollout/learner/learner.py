@@ -1,8 +1,8 @@
 """Trains the policy on one batch of groups at a time."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from rlrollout.config.schema import Config
-from rlrollout.learner.advantages import advantages, turn_advantages
-from rlrollout.learner.losses import LOSSES, Tokens, kl_estimate
+from rlrollout.learner.advantages import draw_corrections, token_advantages
+from rlrollout.learner.losses import LOSSES, Tokens, binned_kl, kl_estimate
 from rlrollout.learner.memory import MemoryPlan
 from rlrollout.learner.optimizer import MasterOptimizer, default_rate, scheduled_share
 from rlrollout.learner.packing import PackedTree, Sample, split_by_budget
+from rlrollout.learner.teacher import Lesson, Teacher
 from rlrollout.model.device import free_bytes
 from rlrollout.model.loading import add_adapter, cast_weights, load_module, restore_weights, save_weights
 from rlrollout.model.network import Network
+from rlrollout.model.source import naming
 from rlrollout.types import Episode, Group, Json
 
 
@@ -31,6 +33,8 @@ class MicroBatch:
     episodes: Tensor
     weights: Tensor
     fresh: Tensor  # the whole context was sampled by the weights being trained
+    corrections: Tensor  # for a client's temperature and top-p; `advantages` include them
+    lesson: Lesson | None
     old: Tensor | None = None
     reference: Tensor | None = None
 
@@ -48,6 +52,12 @@ class Learner:
         self.optimizer = MasterOptimizer(self.network.trainable(), dtype, config.learner)
         cast_weights(module, dtype)
         self._reference = self.network.snapshot() if config.learner.kl_coef else None
+        self._teacher = None
+        if config.distils:
+            name = config.distill.teacher
+            with naming("distill.teacher"):
+                frozen = Network(load_module(name, dtype).to(device)) if name else self.network.snapshot()
+            self._teacher = Teacher(frozen, self.network, config)
         to_come = (4 + dtype.itemsize) * sum(map(torch.numel, self.optimizer.masters.values()))  # gradients, sampler
         if model.lora and device.type == "cpu":  # the sampler may lay out a copy of the frozen weights too
             to_come += dtype.itemsize * module.num_parameters()
@@ -93,7 +103,8 @@ class Learner:
             self.optimizer.begin()
             for indices in passes:
                 tree = PackedTree([samples[index] for index in indices], self.network)
-                loss = -self._forward(tree, 1.0).sum() / tokens
+                with self._pass_over(tree):
+                    loss = -tree.logprobs(self.network, 1.0).sum() / tokens
                 self.optimizer.backward(loss)
                 total += float(loss.detach())
             return total
@@ -107,9 +118,9 @@ class Learner:
         self._reference = self.network.snapshot() if self._reference else None
 
     def pack(self, groups: list[Group]) -> list[MicroBatch]:
-        rollout = self._config.rollout
+        rollout, config = self._config.rollout, self._config.learner
         episodes = [episode for group in groups for episode in group.scored]
-        gains = self._token_advantages(groups)
+        gains = token_advantages(groups, self._config, config.advantage_scale or self._loss.advantage_scale)
         samples = [Sample.of(episode) for episode in episodes]
         lengths = [len(sample.positions) for sample in samples]
         weights = self._loss.episode_weights(lengths, rollout.max_new_tokens)
@@ -117,13 +128,17 @@ class Learner:
 
         def micro_batch(indices: list[int]) -> MicroBatch:
             owners = torch.repeat_interleave(self._tensor([lengths[index] for index in indices]))
+            own = [episodes[index] for index in indices]
+            corrections = self._tensor([each for one in own for each in draw_corrections(one, config.max_ratio)])
             return MicroBatch(
                 tree=PackedTree([samples[index] for index in indices], self.network),
                 sampled=self._tensor([logprob for index in indices for logprob in samples[index].logprobs]),
-                advantages=self._tensor([gain for index in indices for gain in gains[index]]),
+                advantages=self._tensor([gain for index in indices for gain in gains[index]]) * corrections,
                 episodes=owners,
                 weights=self._tensor(weights)[indices][owners],
                 fresh=self._tensor(fresh)[indices][owners],
+                corrections=corrections,
+                lesson=self._teacher.teach(own) if self._teacher else None,
             )
 
         return [micro_batch(indices) for indices in split_by_budget(samples, self.memory.budget)]
@@ -134,14 +149,21 @@ class Learner:
         config = self._config.learner
         limits = self._loss.limits(config)
         totals = dict.fromkeys(["loss", "kl"] if self._reference else ["loss"], 0.0)
+        temperature, taught = self._config.rollout.temperature, []
         for batch, mask in zip(batches, self._batch_masks(batches), strict=True):
             if self._reference and batch.reference is None:
                 batch.reference = self._score(batch.tree, self._reference)
-            logprobs = self._forward(batch.tree, self._config.rollout.temperature)
+            with self._pass_over(batch.tree):
+                if batch.lesson and batch.lesson.tokens is not None:
+                    logprobs, others = batch.tree.logprobs_beside(batch.lesson.tokens, self.network, temperature)
+                else:
+                    logprobs, others = batch.tree.logprobs(self.network, temperature), None
             if batch.old is None:
                 batch.old = logprobs.detach()
-            tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages, batch.episodes)
-            objective = self._loss.objective(tokens, limits) * mask
+            gain, added, teacher_kl = self._distil(batch, others) if batch.lesson else (0.0, 0.0, batch.old[:0])
+            taught.append(teacher_kl)
+            tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages + gain, batch.episodes)
+            objective = self._loss.objective(tokens, limits) * mask + added
             if batch.reference is not None:
                 kl = kl_estimate(logprobs, batch.reference)
                 objective = objective - config.kl_coef * kl
@@ -149,6 +171,8 @@ class Learner:
             loss = -(objective * batch.weights).sum()
             self.optimizer.backward(loss)
             totals["loss"] += float(loss.detach())
+        if len(teacher_kl := torch.cat(taught)):
+            totals |= {"teacher_kl": float(teacher_kl.mean()), "tokens_taught": len(teacher_kl)}
         return totals
 
     def gap(self, episode: Episode) -> float:
@@ -167,11 +191,12 @@ class Learner:
         self.optimizer.restore(folder)
         self.version = version
 
-    def _forward(self, tree: PackedTree, temperature: float) -> Tensor:
+    @contextmanager
+    def _pass_over(self, tree: PackedTree) -> Iterator[None]:
         self.network.recompute_layers(self.memory.recomputes(tree.size))
         self._largest_pass = max(self._largest_pass, tree.size)
         try:
-            return tree.logprobs(self.network, temperature)
+            yield
         finally:
             self.network.recompute_layers(False)
 
@@ -185,20 +210,15 @@ class Learner:
             self.optimizer.begin()
             self.memory.shrink(self._largest_pass, longest)
 
-    def _token_advantages(self, groups: list[Group]) -> list[list[float]]:
-        """For each scored episode, a value for each sampled token."""
-        config, gains = self._config.learner, []
-        by_group = advantages([group.rewards for group in groups], config.advantage_scale or self._loss.advantage_scale)
-        for group, whole in zip(groups, by_group, strict=True):
-            by_turn = [[gain] * len(episode.turns) for episode, gain in zip(group.scored, whole, strict=True)]
-            if config.credit == "turn":
-                by_turn = turn_advantages(group.scored, whole)
-            for episode, row in zip(group.scored, by_turn, strict=True):
-                kept = 0.0 if config.mask_truncated and episode.truncated else 1.0
-                gains.append(
-                    [kept * gain for turn, gain in zip(episode.turns, row, strict=True) for _ in turn.logprobs]
-                )
-        return gains
+    def _distil(self, batch: MicroBatch, others: Tensor | None) -> tuple[Tensor, Tensor | float, Tensor]:
+        """What the teacher adds to each token's advantage and to its objective, and the KL where it taught."""
+        assert batch.lesson and batch.old is not None
+        lesson, weight, nothing = batch.lesson, self._config.distill.weight, torch.zeros_like(batch.old)
+        if others is None:
+            kl = batch.old[lesson.taught] - lesson.logprobs
+            return nothing.masked_scatter(lesson.taught, -weight * kl) * batch.corrections, 0.0, kl
+        kl = binned_kl(others[lesson.taught], lesson.logprobs)
+        return nothing, nothing.masked_scatter(lesson.taught, -weight * kl), kl.detach()
 
     def _batch_masks(self, batches: list[MicroBatch]) -> list[Tensor | float]:
         if self._loss.batch_mask is None:

@@ -103,6 +103,17 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     return _ratio(difference) - difference.clamp(max=_MAX_LOG_RATIO) - 1
 
 
+def binned_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """KL(student || teacher) of each row of log-probs, with one more bin for all the other tokens."""
+
+    def with_rest(logprobs: Tensor) -> Tensor:
+        covered = logprobs.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
+        return torch.cat([logprobs, covered.expm1().neg().log()], -1)
+
+    student, teacher = with_rest(student), with_rest(teacher)
+    return (student.exp() * (student - teacher)).sum(-1)
+
+
 @dataclass(frozen=True)
 class Loss:
     objective: Callable[[Tokens, Limits], Tensor]

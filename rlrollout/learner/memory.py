@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rlrollout.config.schema import LearnerConfig
-from rlrollout.errors import RunError
+from rlrollout.errors import EpisodeTooLong
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class MemoryPlan:
             logger.warning(f"Out of memory, so passes of more than {self._room} tokens now recompute their layers.")
         else:
             advice = "Set learner.recompute=true, lower" if self._forced is False else "Lower"
-            raise RunError(
+            raise EpisodeTooLong(
                 f"Out of memory on one episode of {longest_episode} tokens. "
                 f"{advice} rollout.max_tokens, rollout.max_new_tokens or sampler.cache_tokens, or use model.lora."
             )

@@ -93,6 +93,8 @@ class MasterOptimizer:
         gradients, config = self.gradients(), self._config
         at_once = _NUMBERS_AT_ONCE[next(iter(gradients.values())).device.type]
         pieces = [piece for name, gradient in gradients.items() for piece in self._cut(name, gradient, at_once)]
+        steps = [self._state[name]["step"] for name in gradients]
+        self.begin()  # from here only its pieces hold a gradient, so each is freed once it is applied
         norms = [torch.linalg.vector_norm(piece.gradient, dtype=torch.float32) for piece in pieces]
         norm = float(torch.linalg.vector_norm(torch.stack(norms)))
         if math.isfinite(norm):
@@ -103,8 +105,7 @@ class MasterOptimizer:
                     some.append(pieces.pop())
                     size += len(some[-1].gradient)
                 self._step(some, rate, config.max_grad_norm / norm if norm > config.max_grad_norm else None)
-            torch._foreach_add_([self._state[name]["step"] for name in gradients], 1)
-        self.begin()
+            torch._foreach_add_(steps, 1)
         return norm
 
     def forget(self) -> None:

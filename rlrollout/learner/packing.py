@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlrollout.model.layout import Layout
-from rlrollout.model.logprobs import LogitTransform, token_logprobs
+from rlrollout.model.logprobs import LogitTransform, likeliest_tokens, token_logprobs
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import Node, Span, common_length, cut
 from rlrollout.types import Episode
@@ -23,10 +23,10 @@ class Sample:
     logprobs: list[float]
 
     @classmethod
-    def of(cls, episode: Episode) -> Self:
+    def of(cls, episode: Episode, *, for_teacher: bool = False) -> Self:
         sample = cls([], [], [])
         for turn in episode.turns:
-            sample.tokens += turn.prompt_ids
+            sample.tokens += (for_teacher and turn.teacher_prompt_ids) or turn.prompt_ids
             sample.positions += range(len(sample.tokens), len(sample.tokens) + len(turn.completion_ids))
             sample.tokens += turn.completion_ids
             sample.logprobs += turn.logprobs
@@ -77,6 +77,22 @@ class PackedTree:
 
     def logprobs(self, network: Network, temperature: float) -> Tensor:
         """Of every sampled token, in the order of the samples."""
-        hidden = network.hidden_states(self._layout).index_select(0, self._rows)
-        transform = LogitTransform(network.softcap, temperature)
+        hidden, transform = self._hidden(network), LogitTransform(network.softcap, temperature)
         return token_logprobs(hidden, network.head.weight, self._targets, transform).index_select(0, self._repeats)
+
+    def logprobs_beside(self, others: Tensor, network: Network, temperature: float) -> tuple[Tensor, Tensor]:
+        """As `logprobs`, and those of a row of `others` in each sampled token's place."""
+        hidden = self._hidden(network).index_select(0, self._repeats)
+        targets = torch.cat([self._targets[self._repeats, None], others], 1)
+        both = token_logprobs(hidden, network.head.weight, targets, LogitTransform(network.softcap, temperature))
+        return both[:, 0], both[:, 1:]
+
+    def likeliest(self, count: int, vocabulary: int, network: Network, temperature: float) -> tuple[Tensor, Tensor]:
+        """In each sampled token's place: the likeliest of the first `vocabulary` tokens, and their log-probs."""
+        hidden, weight = self._hidden(network), network.head.weight
+        tokens = likeliest_tokens(hidden, weight[:vocabulary], count)
+        logprobs = token_logprobs(hidden, weight, tokens, LogitTransform(network.softcap, temperature))
+        return tokens[self._repeats], logprobs[self._repeats]
+
+    def _hidden(self, network: Network) -> Tensor:
+        return network.hidden_states(self._layout).index_select(0, self._rows)

@@ -12,9 +12,11 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from rlrollout.config.schema import ModelConfig
 from rlrollout.errors import InputError
 from rlrollout.model.loading import reading_model
-from rlrollout.model.source import root_model
+from rlrollout.model.source import check_model, naming, root_model
 from rlrollout.model.tool_calls import ToolFormat, describe_tools
 from rlrollout.types import Action, Json, Message
+
+MOST_CHARACTERS_A_TOKEN = 32  # on average over a text, so that a huge one can be refused unread
 
 _MARKER = "rlrollout-reply-marker"
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
@@ -50,6 +52,12 @@ class Chat:
             messages, tools = describe_tools(messages, tools), None
         return self._encode(self._render(messages, tools), add_special_tokens=not self._templated)
 
+    def encode_conversation(self, messages: list[Message], tools: list[Json] | None) -> list[int]:
+        """A client's whole history, with its calls and their results."""
+        if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+            messages = self.tool_format.history(messages)
+        return self.encode_prompt(messages, tools and self._as_text(tools), trusted=False)
+
     def encode_observation(self, reply: list[int], messages: list[Message]) -> list[int]:
         """What follows a reply's own tokens: the end of its turn, the messages, and the start of the next reply.
 
@@ -72,9 +80,17 @@ class Chat:
         return ToolFormat(self._render if self._templated else None)
 
     def decode_reply(self, ids: list[int]) -> str:
-        body = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        text: str = self.tokenizer.decode(body, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+    def decode(self, ids: list[int], *, special: bool = False) -> str:
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         return text
+
+    def token_text(self, token: int) -> str:
+        """As it reads inside a text: alone, it may lose its leading space."""
+        return self.decode([self._closing_id, token], special=True)[
+            len(self.decode([self._closing_id], special=True)) :
+        ]
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
@@ -85,11 +101,17 @@ class Chat:
         return ids + [token for piece in rest for token in self.tokenizer.encode(piece, add_special_tokens=False)]
 
     def _defused(self, messages: list[Message]) -> list[Message]:
-        def defuse(text: str) -> str:
-            text = text.encode(errors="replace").decode().replace(_BREAK, "")
-            return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+        return [self._as_text({**message, "content": message.get("content") or ""}) for message in messages]
 
-        return [{**message, "content": defuse(message.get("content") or "")} for message in messages]
+    def _as_text(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self._as_text, value))
+        if not isinstance(value, str):
+            return value
+        text = value.encode(errors="replace").decode()
+        return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
     def _after_reply(self, messages: list[Message]) -> str:
         _, found, rest = self._render([*_EXCHANGE, *messages]).partition(_MARKER)
@@ -130,3 +152,16 @@ def _context_limit(config: Any) -> int:
         # Past this length the whole batch changes frequencies, so a token would depend on its neighbours.
         return int(rope["original_max_position_embeddings"])
     return int(config.max_position_embeddings)
+
+
+def check_teacher(name: str, chat: Chat) -> None:
+    """The teacher is given the student's token ids, so each must mean the same to both."""
+    with naming("distill.teacher"):
+        check_model(name)
+        with reading_model(name):
+            theirs = AutoTokenizer.from_pretrained(root_model(name)).get_vocab()
+    if differing := theirs.items() ^ chat.tokenizer.get_vocab().items():
+        raise InputError(
+            f"distill.teacher: '{name}' has another vocabulary than the model: they disagree on "
+            f"{len(dict(differing))} tokens, such as {min(differing)[0]!r}. Choose a teacher with the same tokenizer."
+        )

@@ -38,35 +38,51 @@ class LogitTransform:
     def gradient(self, raw: Tensor, normaliser: Tensor, upstream: Tensor, columns: Tensor) -> Tensor:
         """By `raw`, which it may overwrite, of the log-probs of `columns`. Those may lie outside this block."""
         upstream = upstream / self.temperature
-        if kernels.available(raw.device):
+        if kernels.available(raw.device) and columns.shape[1] == 1:
             from rlrollout.model.kernels.logits import gradient
 
             return gradient(raw, normaliser, upstream, columns, self.softcap, self.temperature)
         logits, clamped = self(raw), columns.clamp(0, raw.shape[1] - 1)
         slope = 1 - (logits * (self.temperature / self.softcap)).square() if self.softcap else None
-        block = logits.sub_(normaliser).exp_().mul_(-upstream).scatter_add_(1, clamped, upstream * (clamped == columns))
+        block = logits.sub_(normaliser).exp_().mul_(-upstream.sum(1, keepdim=True))
+        block.scatter_add_(1, clamped, upstream * (clamped == columns))
         return (block if slope is None else block.mul_(slope)).to(raw.dtype)
 
 
 def token_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, block_logits: int | None = None
 ) -> Tensor:
-    """At most `block_logits` logits exist at once, in the forward pass and in the backward pass.
+    """Of one target for each row, or of several. At most `block_logits` logits exist at once, forward or backward.
 
     The backward pass adds straight to `weight.grad`, since a second tensor of that size would set the peak of memory.
     """
+    width = _block_width(hidden, block_logits)
+    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets.view(len(hidden), -1), transform, width)
+    return logprobs.view_as(targets)
+
+
+def likeliest_tokens(hidden: Tensor, weight: Tensor, count: int) -> Tensor:
+    logits, tokens = hidden.new_empty(len(hidden), 0), hidden.new_empty(len(hidden), 0, dtype=torch.long)
+    for start in range(0, len(weight), width := _block_width(hidden, None)):
+        raw = product(hidden, weight[start : start + width])
+        best = raw.topk(min(count, raw.shape[1]))
+        logits, tokens = torch.cat([logits, best.values], 1), torch.cat([tokens, best.indices + start], 1)
+        logits, places = logits.topk(min(count, logits.shape[1]))
+        tokens = tokens.gather(1, places)
+    return tokens
+
+
+def _block_width(hidden: Tensor, block_logits: int | None) -> int:
     block_logits = block_logits or 1 << (27 if hidden.is_cuda else 20)
     width = max(1, block_logits // max(len(hidden), hidden.shape[1]))  # a block of `weight.grad` is no larger
-    width = 1 << (width.bit_length() - 1)
-    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets, transform, width)
-    return logprobs
+    return 1 << (width.bit_length() - 1)
 
 
 def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each block: its rows of `weight`, its raw logits, and each target's column, counted from its first."""
     for start in range(0, len(weight), width):
         rows = slice(start, start + width)
-        yield rows, product(hidden, weight[rows]), targets[:, None] - start
+        yield rows, product(hidden, weight[rows]), targets - start
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -74,15 +90,15 @@ class _TokenLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, width: int
     ) -> Tensor:
-        chosen = torch.zeros(len(hidden), 1, device=hidden.device)
-        normaliser = torch.full_like(chosen, -torch.inf)
+        chosen = torch.zeros(targets.shape, device=hidden.device)
+        normaliser = torch.full_like(chosen[:, :1], -torch.inf)
         for _, raw, columns in _blocks(hidden, weight, targets, width):
             clamped = columns.clamp(0, raw.shape[1] - 1)
             chosen = torch.where(clamped == columns, raw.gather(1, clamped), chosen)
             normaliser = torch.logaddexp(normaliser, transform.logsumexp(raw))
         ctx.save_for_backward(hidden, weight, targets, normaliser)
         ctx.transform, ctx.width = transform, width
-        return (transform(chosen) - normaliser)[:, 0]
+        return transform(chosen) - normaliser
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -91,7 +107,7 @@ class _TokenLogprobs(torch.autograd.Function):
         if ctx.needs_input_grad[1] and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         for rows, raw, columns in _blocks(hidden, weight, targets, ctx.width):
-            block = ctx.transform.gradient(raw, normaliser, gradients[0][:, None], columns)
+            block = ctx.transform.gradient(raw, normaliser, gradients[0], columns)
             hidden_gradient += product(block, weight[rows].T)
             if ctx.needs_input_grad[1]:
                 weight.grad[rows] += product(block.T, hidden.T)

@@ -1,6 +1,8 @@
 """Finds a model and checks that we can run it exactly, without loading it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rlrollout.config.paths import not_found
@@ -24,6 +26,15 @@ SUPPORTED_TYPES = (
 )
 
 ADAPTER_CONFIG = "adapter_config.json"
+
+
+@contextmanager
+def naming(key: str) -> Iterator[None]:
+    """For a model that another key than `model.name` names."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace("model.name", key, 1)) from None
 
 
 def adapter_base(name: str) -> str | None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from rlrollout.errors import InputError
@@ -93,6 +94,20 @@ class ToolFormat:
             return [{"tool_call_id": _CALL_ID, **each} if each["role"] == "tool" else each for each in messages]
         text = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in messages)
         return [{"role": "user", "content": text}]
+
+    def history(self, messages: list[Message]) -> list[Message]:
+        """Earlier calls and results, as plain messages where the template has no place for them."""
+        plain: list[Message] = []
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            own = list(run)
+            plain += self.results(own) if are_results else map(self._with_calls_written, own)
+        return plain
+
+    def _with_calls_written(self, message: Message) -> Message:
+        if self._writes_calls:
+            return message
+        calls = (self.write(ToolCall(**call["function"])) for call in message.get("tool_calls", ()))
+        return {"role": message["role"], "content": message["content"] + "".join(calls)}
 
     def _written(self, call: ToolCall) -> str:
         """Where a conversation with the call differs from one with a plain reply."""

@@ -8,7 +8,9 @@ from rlrollout.buffer.group_buffer import GroupBuffer
 from rlrollout.config.schema import Config
 from rlrollout.curriculum.base import Curriculum
 from rlrollout.orchestrator.health import Health
+from rlrollout.orchestrator.metrics import step_metrics
 from rlrollout.orchestrator.progress import Progress
+from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Group, Json
 
 
@@ -18,12 +20,14 @@ class Collector:
         config: Config,
         curriculum: Curriculum,
         play: Callable[[Group], Awaitable[None]],
+        folder: RunFolder,
+        health: Health,
         progress: Progress,
         overlapped: bool,
     ) -> None:
         """`overlapped`: whether the sampler can run while the learner does."""
-        self._overlapped = overlapped
-        self.curriculum, self.health = curriculum, Health(config)
+        self._overlapped, self._distils = overlapped, config.distils
+        self.curriculum, self.health, self._folder = curriculum, health, folder
         self._rollout, self._play, self._progress = config.rollout, play, progress
         self._buffer = GroupBuffer(config.rollout, config.run.steps)
         self._playing: dict[int, tuple[Group, asyncio.Task[None]]] = {}
@@ -37,6 +41,9 @@ class Collector:
         self._open = False
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
+
+    async def start(self) -> None:
+        self._folder.unfinished_episodes.unlink(missing_ok=True)  # the checkpoint holds them too
 
     async def next_batch(self, version: int, sampler_version: int) -> list[Group]:
         """Raises `Mastered` or `RunError` when the groups show that no batch is coming."""
@@ -63,10 +70,11 @@ class Collector:
             self._count(group)
         self._batch = []
 
-    def report(self) -> list[Group]:
-        """The groups that were trained, filtered or failed since the last report."""
-        groups, self._unreported = self._unreported, []
-        return sorted(groups, key=lambda group: group.id)
+    def report(self, batch: list[Group], trained_version: int) -> tuple[Json, list[Group]]:
+        """On the groups that were trained, filtered or failed since the last report."""
+        groups, self._unreported = sorted(self._unreported, key=lambda group: group.id), []
+        metrics = step_metrics(groups, batch, trained_version) | {"queue_depth": self.queue_depth}
+        return metrics | ({"curriculum": stats} if (stats := self.curriculum.stats()) else {}), groups
 
     def counts(self) -> dict[str, int]:
         pending = sum(len(group.episodes) for group in self._pending())
@@ -161,11 +169,12 @@ class Collector:
         self._admit()
 
     def _judge(self, group: Group) -> None:
-        self.health.observe_group(group)
+        useful = group.rewards_differ or (self._distils and len(group.scored) > 1)
+        self.health.observe_group(group, useful)
         if group.id not in self._recorded:
-            self.curriculum.record(group.task_number, [episode.success for episode in group.scored], group.useful)
+            self.curriculum.record(group.task_number, [episode.success for episode in group.scored], useful)
         self._progress.recent_groups.append((group.task.id, group.episodes))
-        if group.useful:
+        if useful:
             self._buffer.finish(group)
         else:
             group.settle("filtered", "equal rewards" if len(group.scored) > 1 else "no other member was scored")

@@ -79,6 +79,8 @@ def find_target(name: str | Path | None, overrides: Sequence[str]) -> Target:
 async def evaluate_target(target: Target, against: Target | None, progress: Progress) -> Json:
     """`against` gives only its model: both play the tasks of `target`, under its settings."""
     config, targets = target.config, [target, *filter(None, [against])]
+    if config.env.kind == "proxy" and not config.env.eval_path:
+        raise InputError("A proxy has no tasks of its own. Add env.eval_path=FILE env.reward=REWARD to the command.")
     if not config.eval.tasks:
         raise InputError(
             "eval.tasks is 0, so nothing is held out. Add eval.tasks=64 env.eval_path=FILE to the command."

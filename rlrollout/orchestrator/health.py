@@ -36,8 +36,8 @@ class Health:
         rollout = self._config.rollout
         return len(self._streak) >= rollout.max_fruitless_groups or self._failed_in_a_row >= rollout.max_failed_groups
 
-    def observe_group(self, group: Group) -> None:
-        if group.useful:
+    def observe_group(self, group: Group, useful: bool) -> None:
+        if useful:
             self._streak.clear()
         else:
             self._streak.append(group)

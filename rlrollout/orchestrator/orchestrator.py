@@ -15,17 +15,18 @@ from rlrollout.curriculum.base import Curriculum
 from rlrollout.envs.base import Environment
 from rlrollout.envs.tasks import TaskSets, prompt_key
 from rlrollout.envs.transcripts import Transcript
-from rlrollout.errors import RunError, describe
+from rlrollout.errors import EpisodeTooLong, RunError, describe
 from rlrollout.model.chat import Chat
 from rlrollout.orchestrator import warm_start
 from rlrollout.orchestrator.collector import Collector
 from rlrollout.orchestrator.evaluation import play_held_out
-from rlrollout.orchestrator.health import Mastered
-from rlrollout.orchestrator.metrics import step_metrics
+from rlrollout.orchestrator.health import Health, Mastered
 from rlrollout.orchestrator.placement import Placement
 from rlrollout.orchestrator.plan import Plan, ResumePoint
 from rlrollout.orchestrator.progress import Progress
+from rlrollout.orchestrator.proxy_parts import ProxyParts
 from rlrollout.orchestrator.scores import summarise
+from rlrollout.orchestrator.source import Source
 from rlrollout.orchestrator.stopping import Stopped, unless_stopped
 from rlrollout.orchestrator.timing import Timing
 from rlrollout.rollout.worker import RolloutWorker
@@ -46,6 +47,7 @@ class Parts:
     fingerprint: str
     chat: Chat
     placement: Placement
+    proxy: ProxyParts | None
 
 
 class Orchestrator:
@@ -62,10 +64,8 @@ class Orchestrator:
         self.parts, self.folder = parts, plan.folder
         self._plan, self._progress, self._stop, self._callbacks = plan, progress, stop, callbacks
         self.worker = RolloutWorker(config, parts.environment, parts.chat, self._sampler)
-        sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
-        self.collector = Collector(
-            config, parts.curriculum, partial(self.worker.play, sampling=sampling), progress, parts.placement.overlapped
-        )
+        self._health = Health(config)
+        self._source = self._make_source()
         self._last_gap_step = self._learner.version
         self._examples: list[Episode] = []  # of a warm start that has not finished
         self._warm_start: Json | None = None
@@ -75,9 +75,19 @@ class Orchestrator:
     def _step(self) -> int:
         return self._learner.version
 
+    def _make_source(self) -> Source:
+        config, parts, shared = self.config, self.parts, (self.folder, self._health, self._progress)
+        if parts.proxy:
+            from rlrollout.orchestrator.proxy_source import ProxySource
+
+            return ProxySource(config, parts.proxy, parts.chat, parts.placement, *shared)
+        sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
+        play = partial(self.worker.play, sampling=sampling)
+        return Collector(config, parts.curriculum, play, *shared, parts.placement.overlapped)
+
     async def begin(self, resumed: ResumePoint | None) -> None:
         if resumed:
-            self.collector.restore(resumed.state["collector"], keep_ready=resumed.same_rollouts)
+            self._source.restore(resumed.state["collector"], keep_ready=resumed.same_rollouts)
             if added := self.parts.curriculum.added:
                 await self.parts.environment.check_tasks(added)
             logger.info(f"Resuming from {resumed.checkpoint.path}")
@@ -90,6 +100,9 @@ class Orchestrator:
         details = {"name": self._plan.name, "source": self._plan.source}
         keys = chain(map(prompt_key, self.parts.curriculum.tasks), (each.key for each in self.parts.transcripts))
         step = resumed.checkpoint.step if resumed else None
+        # A proxy's episodes cannot be played again, so those that a crash leaves beyond the checkpoint are kept.
+        if self._plan.rewind_to is not None or (self.parts.proxy and self.folder.episodes_of(self._step + 1).exists()):
+            logger.info(f"What came later is now in {await asyncio.to_thread(self.folder.rewind, self._step)}")
         await asyncio.to_thread(self.folder.begin, details, dump_config(self.config), keys, step)
         self.folder.write_summary(self._summary("running"))
         progress = self._progress
@@ -108,7 +121,7 @@ class Orchestrator:
             status = "mastered"
         except Exception as error:
             status, failure = "failed", error
-        await self.collector.halt()
+        await self._source.halt()
         try:
             if not self._examples:  # half a warm start is no checkpoint, and a resumed run begins it again
                 await self._save()
@@ -119,7 +132,7 @@ class Orchestrator:
             status = "failed" if failure else "stopped"
         except Exception as error:
             status, failure = "failed", failure or error
-        self.folder.log_leftovers(self.collector.leftovers())
+        self.folder.log_leftovers(self._source.leftovers())
         summary = self._summary(status, describe(failure) if failure else None)
         self.folder.write_summary(summary)
         self._progress.begin(status)
@@ -133,14 +146,15 @@ class Orchestrator:
             imitating = warm_start.imitate(config, self.parts.placement, self._examples, self._progress)
             self._warm_start, self._examples = await unless_stopped(imitating, self._stop), []
             await self._save()
+        await self._source.start()
         if self._step == 0 or self._due(config.eval.every):
             await self._evaluate()
         self._timing.restart()
         while self._step < config.run.steps:
             self._update_trainer_state()
-            self._progress.begin("waiting for rollouts")
+            self._progress.begin("waiting for feedback" if self.parts.proxy else "waiting for rollouts")
             began, busy = time.monotonic(), self._sampler.busy_seconds
-            batch = await unless_stopped(self.collector.next_batch(self._step, self._sampler.version), self._stop)
+            batch = await unless_stopped(self._source.next_batch(self._step, self._sampler.version), self._stop)
             waited = time.monotonic() - began
             sampled = min(waited, self._sampler.busy_seconds - busy)
             self._timing.add("sample", sampled)
@@ -156,10 +170,17 @@ class Orchestrator:
         self._progress.begin("learning")
         began = time.monotonic()
         will_publish = (self._step + 1) % self.config.rollout.sync_interval == 0
-        learned = await self.parts.placement.train(batch, will_publish)
+        try:
+            learned = await self.parts.placement.train(batch, will_publish)
+        except EpisodeTooLong as error:
+            if not self.parts.proxy:
+                raise
+            logger.warning(f"A batch was not trained on. {error}")  # one client must not end the run for all
+            self._source.settle_batch("the learner ran out of memory")
+            return False
         self._timing.add("learn", time.monotonic() - began)
-        self.collector.settle_batch(None if learned else "the gradient was not finite")
-        self.collector.health.observe_update(applied=learned is not None)
+        self._source.settle_batch(None if learned else "the gradient was not finite")
+        self._health.observe_update(applied=learned is not None)
         if learned is None:
             return False
         try:
@@ -171,17 +192,14 @@ class Orchestrator:
         return True
 
     async def _log_step(self, batch: list[Group], learned: Json) -> None:
-        groups = self.collector.report()
+        settled, groups = self._source.report(batch, self._step - 1)
         metrics = {
             "step": self._step,
             "policy_version": self._step,
-            **step_metrics(groups, batch, self._step - 1),
+            **settled,
             **learned,
-            "queue_depth": self.collector.queue_depth,
-            **self._timing.close_step(len(groups), len(batch)),
+            **self._timing.close_step(len(groups) or len(batch), len(batch)),
         }
-        if curriculum := self.parts.curriculum.stats():
-            metrics["curriculum"] = curriculum
         await asyncio.to_thread(self.folder.log_step, metrics, groups)
         self._progress.step = self._step
         self._progress.metrics.append(metrics)
@@ -207,7 +225,7 @@ class Orchestrator:
             learned["logprob_gap"] = await self.parts.placement.on_learner(self._learner.gap, probe)
         if learned["logprob_gap"] is not None:
             self._last_gap_step = self._step
-        self.collector.health.observe_gap(learned["logprob_gap"])
+        self._health.observe_gap(learned["logprob_gap"])
 
     async def _evaluate(self) -> None:
         """The learner waits meanwhile, so every reply comes from this step's weights."""
@@ -219,7 +237,7 @@ class Orchestrator:
         groups = await unless_stopped(play_held_out(self.config, self.worker, held_out, self._progress), self._stop)
         await self._sampler.forget_prefixes()  # so that training is the same to the last bit without evals
         for group in groups:
-            self.collector.health.observe_failures(group)
+            self._health.observe_failures(group)
         result = {"step": self._step, **summarise(groups)}
         self.folder.log_eval(result)
         evals.append(result)
@@ -233,7 +251,7 @@ class Orchestrator:
         state = {
             "config": self.config.model_dump(),
             "tasks": self.parts.fingerprint,
-            "collector": self.collector.state(),
+            "collector": self._source.state(),
             "warm_start": self._warm_start,
         }
         save = partial(
@@ -254,7 +272,7 @@ class Orchestrator:
 
     def _update_trainer_state(self) -> None:
         state = self.parts.environment.trainer_state
-        state.global_step, state.epoch = self._step, self.collector.curriculum.epochs
+        state.global_step, state.epoch = self._step, self.parts.curriculum.epochs
 
     def _summary(self, status: str, reason: str | None = None) -> Json:
         evals = self._progress.evals
@@ -264,7 +282,7 @@ class Orchestrator:
             "run_dir": str(self.folder.path),
             "step": self._step,
             "seconds": time.monotonic() - self._began,
-            "episodes": self.collector.counts(),
+            "episodes": self._source.counts(),
             "warm_start": self._warm_start,
             "time": self._timing.summary(self.config, self.parts.environment.single_turn),
             "first_eval": evals[0] if evals else None,

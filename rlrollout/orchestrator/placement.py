@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rlrollout.config.environments import ProxyConfig
 from rlrollout.config.schema import Config
 from rlrollout.errors import RunError
 from rlrollout.learner.learner import Learner
@@ -38,6 +39,7 @@ class Placement:
     sampler: LocalSampler
     overlapped: bool  # the two can run at once
     _learner_thread: ThreadPoolExecutor
+    judge: LocalSampler | None = None  # the starting model, for a proxy that judges with it
 
     async def on_learner[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await _run_on(self._learner_thread, function, *arguments)
@@ -86,15 +88,18 @@ async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | No
     thread = _thread("learner", stack)
     device = await _run_on(thread, choose_device, config.model)
     learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device)))
+    serves, judge = isinstance(config.env, ProxyConfig), None
+    if isinstance(config.env, ProxyConfig) and config.env.judge == "local":
+        judge = await _start_sampler(config, chat, learner.network.snapshot, 0, thread, stack)
     if checkpoint and config.learner.kl_coef and (first := Checkpoint.at(checkpoint.path.with_name("step-000000"))):
         await _run_on(thread, learner.restore, first.path, 0)  # after a warm start, KL is measured from there
         await _run_on(thread, learner.start_afresh)
     if checkpoint:
         await _run_on(thread, learner.restore, checkpoint.path, checkpoint.step)
-    # On a CPU the two take turns with all the cores, which beats fighting over them.
-    sampler_thread = thread if device.type == "cpu" else _thread("sampler", stack)
+    # On a CPU the two take turns with all the cores, which beats fighting over them. But clients cannot wait.
+    sampler_thread = thread if device.type == "cpu" and not serves else _thread("sampler", stack)
     sampler = await _start_sampler(config, chat, learner.network.snapshot, learner.version, sampler_thread, stack)
-    return Placement(learner, sampler, sampler_thread is not thread, thread)
+    return Placement(learner, sampler, sampler_thread is not thread, thread, judge)
 
 
 async def place_sampler(config: Config, chat: Chat, version: int, stack: AsyncExitStack) -> LocalSampler:

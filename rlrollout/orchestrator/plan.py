@@ -34,6 +34,7 @@ class Plan:
     folder: RunFolder
     resume: bool
     named_by_user: bool
+    rewind_to: int | None = None  # an earlier checkpoint's step, to resume from in place of the last
 
     def check_folder(self) -> None:
         folder = self.folder
@@ -62,8 +63,23 @@ class Plan:
             raise InputError(f"run.dir: cannot write to '{self.folder.path}': {error.strerror}.") from None
         return True
 
+    def _checkpoint(self) -> Checkpoint | None:
+        step, checkpoints = self.rewind_to, self.folder.checkpoints.all()
+        if step is None:
+            return max(checkpoints, default=None)
+        steps = sorted({0, *(each.step for each in checkpoints)}) if self.folder.exists() else []
+        if step not in steps:
+            choices = f"It can return to step {', '.join(map(str, steps))}." if steps else "There is no such run yet."
+            raise InputError(f"--resume-from: '{self.folder.path}' has no checkpoint of step {step}. {choices}")
+        if needed := next((each for each in checkpoints if each.step > step and each.pinned), None):
+            raise InputError(
+                f"--resume-from: another run starts from '{needed.path}', so it cannot be moved. "
+                "Start a new run instead, with model.name set to the earlier checkpoint."
+            )
+        return next((each for each in checkpoints if each.step == step), None)
+
     def resume_point(self, fingerprint: str) -> ResumePoint | None:
-        checkpoint = self.folder.checkpoints.last() if self.resume else None
+        checkpoint = self._checkpoint() if self.resume else None
         if checkpoint is None:
             return None
         state = checkpoint.state()
@@ -92,7 +108,8 @@ class Plan:
         )
 
 
-def make_plan(source: ConfigSource, overrides: Sequence[str], resume: bool) -> Plan:
+def make_plan(source: ConfigSource, overrides: Sequence[str], resume: bool, rewind_to: int | None = None) -> Plan:
+    resume = resume or rewind_to is not None
     config = load_config(source, overrides)
     file = None if isinstance(source, Mapping) else find_config(source)
     name, origin = (file.stem, str(file)) if file else ("run", None)
@@ -106,7 +123,14 @@ def make_plan(source: ConfigSource, overrides: Sequence[str], resume: bool) -> P
     named = folder is not None
     folder = folder or RunFolder(new_run_path(name))
     config = config.replace("run", dir=str(folder.path))
-    plan = Plan(with_model_checkpoint(config, folder.checkpoints.last()), name, origin, folder, resume, named)
+    config = with_model_checkpoint(config, folder.checkpoints.last())
+    if (
+        (teacher := config.distill.teacher)
+        and Path(teacher).is_absolute()
+        and (found := find_checkpoint(Path(teacher)))
+    ):
+        config = config.replace("distill", teacher=str(found[1].path))
+    plan = Plan(config, name, origin, folder, resume, named, rewind_to)
     plan.check_folder()
     return plan
 

@@ -1,6 +1,7 @@
 """What a run or an evaluation is doing now. Other threads may read it at any time."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,8 @@ class Progress:
     unit: str = "episodes"
     model_ready: bool = False
     folder: Path | None = None
+    url: str | None = None  # a proxy's base URL, once it is listening
+    serving: Callable[[], Json] | None = None  # and its status
     step: int = 0
     steps: int = 0
     policy_version: int = 0

@@ -7,15 +7,17 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from rlrollout.config.environments import ProxyConfig
 from rlrollout.config.loading import ConfigSource
 from rlrollout.config.schema import Config
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError, RunError
-from rlrollout.model.source import check_model
+from rlrollout.model.source import check_model, naming
 from rlrollout.orchestrator.background import Background
 from rlrollout.orchestrator.evaluation import evaluate_target, find_target
 from rlrollout.orchestrator.plan import make_plan
 from rlrollout.orchestrator.progress import Progress
+from rlrollout.orchestrator.proxy_parts import check_proxy
 from rlrollout.orchestrator.startup import check_training, load_chat, open_slots
 from rlrollout.store.checkpoints import Checkpoint
 from rlrollout.types import Episode, Group, Json, Sampling, Stream
@@ -29,9 +31,16 @@ Row = str | Mapping[str, Any]
 class Run:
     """A training run in the background. Its methods may be called from any thread, and from its callbacks."""
 
-    def __init__(self, config: ConfigSource, overrides: Sequence[str] = (), *, resume: bool = False) -> None:
+    def __init__(
+        self,
+        config: ConfigSource,
+        overrides: Sequence[str] = (),
+        *,
+        resume: bool = False,
+        resume_from: int | None = None,
+    ) -> None:
         self.progress = Progress()
-        self._plan = make_plan(config, overrides, resume)
+        self._plan = make_plan(config, overrides, resume, resume_from)
         self._callbacks: list[Callable[[int], object]] = []
         self._background = Background()
         self._stack = AsyncExitStack()
@@ -119,7 +128,12 @@ class Run:
     async def _check(self) -> Config:
         async with AsyncExitStack() as stack:
             _, tasks, _, _ = await check_training(self.config, stack)
+            if isinstance(self.config.env, ProxyConfig):
+                await check_proxy(self.config.env, stack)
         check_model(self.config.model.name, download=False)
+        if teacher := self.config.distill.teacher:
+            with naming("distill.teacher"):
+                check_model(teacher, download=False)
         self._plan.resume_point(tasks.fingerprint())
         return self.config
 
@@ -132,20 +146,25 @@ class Run:
         plan, stack = self._plan, self._stack
         if plan.folder.exists():
             plan.claim_folder()
-        if base := Checkpoint.at(Path(plan.config.model.name)):
-            base.pin()  # this run needs it for every resume, and its adapters for ever
+        for name in filter(None, [plan.config.model.name, plan.config.distill.teacher]):
+            if base := Checkpoint.at(Path(name)):
+                base.pin()  # this run needs it for every resume, and its adapters for ever
         stack.callback(lambda: plan.folder.release())
         environment, tasks, curriculum, transcripts = await check_training(plan.config, stack)
         fingerprint = await asyncio.to_thread(tasks.fingerprint)
         resumed = plan.resume_point(fingerprint)
+        proxy = None
+        if isinstance(plan.config.env, ProxyConfig):
+            proxy = await check_proxy(plan.config.env, stack)
+            proxy.reserve_port(plan.config.env, stack)
         await open_slots(environment, tasks, self.progress)
-        chat = await load_chat(plan.config, environment, tasks.train + tasks.held_out, self.progress)
+        chat = await load_chat(plan.config, environment, tasks.train + tasks.held_out, self.progress, training=True)
         from rlrollout.orchestrator.orchestrator import Orchestrator, Parts
         from rlrollout.orchestrator.placement import place_training
 
         placement = await place_training(plan.config, chat, resumed.checkpoint if resumed else None, stack)
         plan.claim_folder()
-        parts = Parts(environment, tasks, curriculum, transcripts, fingerprint, chat, placement)
+        parts = Parts(environment, tasks, curriculum, transcripts, fingerprint, chat, placement, proxy)
         orchestrator = Orchestrator(plan, parts, self.progress, self._stop, self._callbacks)
         await orchestrator.begin(resumed)
         return orchestrator
@@ -166,7 +185,9 @@ class Run:
         orchestrator = await self._orchestrator()
         from rlrollout.rollout.prompts import check_prompts
 
-        parts, curriculum = orchestrator.parts, orchestrator.collector.curriculum
+        parts, curriculum = orchestrator.parts, orchestrator.parts.curriculum
+        if parts.proxy:
+            raise InputError("A proxy learns from its clients' conversations, and takes no tasks.")
         async with self._adding:
             tasks = parts.environment.make_tasks("added task", rows, len(curriculum.added) + 1)
             held_out = await asyncio.to_thread(lambda: set(map(prompt_key, parts.tasks.held_out)))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 
-from rlrollout.addresses import secret_for
+from rlrollout.addresses import http_url, secret_for
 from rlrollout.config.loading import ConfigSource, load_config
 from rlrollout.envs.openenv.server import TOKEN_VARIABLE, EnvServer
 from rlrollout.envs.rewards.builtin import TOKEN_MATCH
@@ -18,6 +18,8 @@ async def serve_environment(
     """Serves until it is cancelled. `announce` gets the URL and the number of sessions, once clients can connect."""
     token = secret_for(host, TOKEN_VARIABLE)
     config = load_config(source, overrides, needs_model=False)
+    if config.env.kind == "proxy":
+        raise InputError("env.kind: a proxy has no environment to serve. Start it with rlrollout train.")
     if any(reward.name == TOKEN_MATCH for reward in config.env.reward):
         raise InputError(f"env.reward: {TOKEN_MATCH} needs token ids, and a server's clients send only text.")
     async with AsyncExitStack() as stack:
@@ -26,7 +28,7 @@ async def serve_environment(
         server = await EnvServer(environment, tasks, token).listen(host, port)
         try:
             bound = next(iter(server.sockets)).getsockname()[1]
-            announce(f"http://{f'[{host}]' if ':' in host else host}:{bound}", len(environment.pool.slots))
+            announce(http_url(host, bound), len(environment.pool.slots))
             await asyncio.Event().wait()
         finally:
             for connection in server.connections:

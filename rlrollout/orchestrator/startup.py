@@ -47,16 +47,20 @@ async def open_slots(environment: Environment, tasks: TaskSets, progress: Progre
     await environment.open(tasks)
 
 
-async def load_chat(config: Config, environment: Environment, tasks: list[Task], progress: Progress) -> "Chat":
+async def load_chat(
+    config: Config, environment: Environment, tasks: list[Task], progress: Progress, *, training: bool = False
+) -> "Chat":
     """Also pays for importing torch, off the event loop."""
 
     def load() -> "Chat":
         check_model(config.model.name)
         importlib.import_module("rlrollout.orchestrator.placement")
-        from rlrollout.model.chat import Chat
+        from rlrollout.model.chat import Chat, check_teacher
         from rlrollout.rollout.prompts import check_prompts
 
         chat = Chat(config.model)
+        if training and config.distill.teacher:
+            check_teacher(config.distill.teacher, chat)
         check_prompts(chat, tasks)
         environment.use_tokens_of(chat)
         return chat

@@ -53,6 +53,8 @@ class Timing:
                 "waiting for evals, checkpoints and callbacks",
                 "Raise eval.every or checkpoint.every, or lower eval.tasks.",
             )
+        if config.env.kind == "proxy":
+            return "serving and waiting for feedback", "Lower rollout.groups_per_step for more frequent steps."
         name = "sampling" if part == "sample" else "the environment"
         if self._useful_groups < self._groups / 2:
             return (

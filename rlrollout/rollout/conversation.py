@@ -9,14 +9,23 @@ from functools import partial
 from rlrollout.config.schema import RolloutConfig
 from rlrollout.envs.play import Play
 from rlrollout.errors import EpisodeError
-from rlrollout.model.chat import Chat
+from rlrollout.model.chat import MOST_CHARACTERS_A_TOKEN, Chat
 from rlrollout.model.tool_calls import read_calls
-from rlrollout.types import Action, Episode, Json, Observation, Policy, Request, Sampling, Turn, as_messages
+from rlrollout.types import (
+    LOGGED_CHARACTERS,
+    Action,
+    Episode,
+    Json,
+    Observation,
+    Policy,
+    Request,
+    Sampling,
+    Turn,
+    as_messages,
+)
 
 _UNREADABLE_CALL = "Error: the tool call could not be read."
-_MOST_CHARACTERS_A_TOKEN = 32
 _CHARACTERS_ON_THE_LOOP = 4000
-_LOGGED_CHARACTERS = 10_000
 
 
 @dataclass
@@ -60,7 +69,7 @@ class Conversation:
             context = context + turn.completion_ids
             observation = await self._act(play, turn, tools)
             shown = observation.text
-            episode.last_observation = shown[:_LOGGED_CHARACTERS] or None
+            episode.last_observation = shown[:LOGGED_CHARACTERS] or None
             if play.done:
                 return
             if len(episode.turns) >= limits.max_turns:
@@ -78,7 +87,7 @@ class Conversation:
         if not play.opening:
             raise EpisodeError("The reset gave no text, and the task has no prompt. Set env.system to say what to do")
         shown = play.observation.text
-        if len(shown) < room * _MOST_CHARACTERS_A_TOKEN:
+        if len(shown) < room * MOST_CHARACTERS_A_TOKEN:
             ids = self.chat.encode_prompt(play.opening, play.observation.tools, trusted=not shown)
             if len(ids) < room:
                 return ids
@@ -105,7 +114,7 @@ class Conversation:
     async def _encode_observation(self, turn: Turn, observation: Observation, room: int) -> list[int] | None:
         """None if it leaves no room for a reply."""
         size = len(observation.text)
-        if size > room * _MOST_CHARACTERS_A_TOKEN:
+        if size > room * MOST_CHARACTERS_A_TOKEN:
             return None
         encode = partial(self.chat.encode_observation, turn.completion_ids, as_messages(observation.content))
         ids = await asyncio.to_thread(encode) if size > _CHARACTERS_ON_THE_LOOP else encode()

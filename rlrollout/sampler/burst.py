@@ -32,7 +32,7 @@ class Burst:
         draws = Draws.of(sequences, device, self.steps, padding=rows - len(sequences))
         self._draws = draws._replace(shares=torch.nn.functional.pad(draws.shares, (0, 0, 0, unused_steps)))
         self._tokens = self._layout.tokens.repeat(1 + MOST_STEPS, 1)  # each step reads a row and writes the next
-        self._logprobs = torch.zeros(MOST_STEPS, rows, device=device)
+        self._figures = torch.zeros(MOST_STEPS, rows, draws.figures_per_token, device=device)
         self._step = torch.zeros(1, dtype=torch.long, device=device)
 
     @property
@@ -50,21 +50,21 @@ class Burst:
         layout.tokens, layout.slots = self._tokens.index_select(0, step)[0], self._slots.index_select(0, step)[0]
         layout.positions, layout.derived = layout.positions + step, {}
         layout.batches = [replace(batch, query_positions=batch.query_positions + step) for batch in layout.batches]
-        tokens, logprobs = next_tokens(layout, self._draws._replace(shares=self._draws.shares.index_select(0, step)))
-        self._logprobs.index_copy_(0, step, logprobs[None])
+        tokens, figures = next_tokens(layout, self._draws._replace(shares=self._draws.shares.index_select(0, step)))
+        self._figures.index_copy_(0, step, figures[None])
         self._tokens.index_copy_(0, step.add_(1), tokens[None])
 
     def rewind(self) -> Tensor:
-        """Goes back to the first step, and takes away the log-probs that it gave."""
-        first = self._logprobs[0].clone()
-        self._logprobs.zero_()
+        """Goes back to the first step, and takes away the figures that it gave."""
+        first = self._figures[0].clone()
+        self._figures.zero_()
         self._step.zero_()
         return first
 
     def results(self) -> tuple[Tensor, Tensor]:
-        """Tokens and log-probs, [steps, rows]."""
-        return self._tokens[1 : 1 + self.steps], self._logprobs[: self.steps]
+        """Tokens and their figures, [steps, rows]."""
+        return self._tokens[1 : 1 + self.steps], self._figures[: self.steps]
 
     def _inputs(self) -> list[Tensor]:
         draws = self._draws
-        return [*self._layout.tensors(), self._slots, draws.shares, draws.temperatures, self._tokens, self._step]
+        return [*self._layout.tensors(), self._slots, draws.shares, draws.settings, self._tokens, self._step]

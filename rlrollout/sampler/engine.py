@@ -97,7 +97,7 @@ class Engine:
         return LogitTransform(self._network.softcap)(self._network.head(hidden))
 
     def _next_tokens(self, layout: Layout, draws: Draws) -> tuple[Tensor, Tensor]:
-        return draw(self._logits(layout, len(draws.temperatures)), draws)
+        return draw(self._logits(layout, len(draws.settings)), draws)
 
     def _shared_step(self, step: SharedStep, prompt_tiles: list[list[Span]]) -> tuple[Tensor, Tensor]:
         device = self._network.device
@@ -105,7 +105,8 @@ class Engine:
         if step.copies:
             self._pool.copy(*torch.tensor(step.copies, device=device).T)
             logits = logits.index_select(0, torch.tensor(step.rows, device=device))
-        return draw(logits, Draws.of(step.sequences, device))
+        tokens, figures = draw(logits, Draws.of(step.sequences, device))
+        return tokens[None], figures[None]
 
     def _step(self) -> list[Sequence]:
         scheduler, network = self.scheduler, self._network
@@ -125,7 +126,7 @@ class Engine:
             sequences, drawn = step.sequences, self._shared_step(step, prompt_tiles)
         else:
             drawn = graphs.run(Burst(sequences, network.device, spare_slot))
-        tokens, logprobs = (torch.atleast_2d(each.cpu())[:, : len(sequences)].T for each in drawn)
-        if not logprobs.isfinite().all():
+        tokens, figures = (each.cpu().transpose(0, 1)[: len(sequences)] for each in drawn)
+        if not figures[..., 0].isfinite().all():
             raise RunError("The model's output is not finite. If training led here, lower learner.lr.")
-        return scheduler.record(sequences, tokens.tolist(), logprobs.tolist(), self.version)
+        return scheduler.record(sequences, tokens.tolist(), figures.numpy(), self.version)

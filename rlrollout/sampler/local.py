@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from torch import Tensor
 
+from rlrollout.errors import RunError, describe
 from rlrollout.sampler.engine import Engine
 from rlrollout.sampler.scheduler import Sequence
 from rlrollout.types import Completion, Request
@@ -63,15 +64,24 @@ class LocalSampler:
         try:
             while self._futures:
                 arrivals, ended, self._arrivals, self._ended = self._arrivals, self._ended, [], []
-                for sequence in await asyncio.wrap_future(self._thread.submit(self._step, arrivals, ended)):
-                    if (future := self._futures.get(sequence)) and not future.done():
-                        future.set_result(sequence.completion)
+                self._answer(set(await asyncio.wrap_future(self._thread.submit(self._step, arrivals, ended))))
                 await asyncio.sleep(0)  # lets those who were answered leave, or ask again in time for the next step
         except Exception as error:
-            self._failure = error
+            self._failure = error if isinstance(error, RunError) else RunError(f"The sampler failed. {describe(error)}")
             for future in self._futures.values():
                 if not future.done():
-                    future.set_exception(error)
+                    future.set_exception(self._failure)
+
+    def _answer(self, finished: set[Sequence]) -> None:
+        for sequence, future in self._futures.items():
+            if future.done():
+                continue
+            serving = sequence.request.serving
+            try:
+                if (serving and serving.listener and serving.listener(sequence.completion)) or sequence in finished:
+                    future.set_result(sequence.completion)
+            except Exception as error:
+                future.set_exception(error)
 
     def _step(self, arrivals: list[Sequence], ended: list[Hashable]) -> list[Sequence]:
         for conversation in ended:

@@ -6,11 +6,12 @@ from itertools import groupby
 from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlrollout.errors import RunError
 from rlrollout.model.prefix_tree import Node, Span, cut
 from rlrollout.sampler.prefix_cache import PrefixCache
-from rlrollout.types import Completion, Request
+from rlrollout.types import MOST_ALTERNATIVES, Completion, Request
 
 _SEQUENCES_PER_TILE = 8
 
@@ -25,6 +26,19 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(self.request.seed)
+
+    def extend(self, tokens: list[int], figures: NDArray[np.float32], version: int) -> None:
+        """`figures` are as `draw` gives them."""
+        completion = self.completion
+        self.leaf.tokens += tokens
+        completion.ids += tokens
+        completion.logprobs += figures[:, 0].tolist()
+        completion.versions += [version] * len(tokens)
+        if serving := self.request.serving:
+            completion.policy_logprobs += figures[:, min(1, figures.shape[1] - 1)].tolist()
+            for row in figures[:, 2:].tolist() if serving.alternatives else ():
+                ids = map(int, row[MOST_ALTERNATIVES:])
+                completion.alternatives.append(list(zip(ids, row[: serving.alternatives], strict=False)))
 
 
 def _trunk(leaf: Node) -> Node:
@@ -71,21 +85,19 @@ class Scheduler:
         return spans
 
     def record(
-        self, sequences: list[Sequence], tokens: list[list[int]], logprobs: list[list[float]], version: int
+        self, sequences: list[Sequence], tokens: list[list[int]], figures: NDArray[np.float32], version: int
     ) -> list[Sequence]:
         """Appends its tokens to each sequence, as far as a stop token, and returns those that ended."""
         ended = []
-        for sequence, own_tokens, own_logprobs in zip(sequences, tokens, logprobs, strict=True):
-            completion = sequence.completion
-            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
-                completion.ids.append(token)
-                completion.logprobs.append(logprob)
-                completion.versions.append(version)
-                if token in self._stop_ids or len(completion.ids) == sequence.request.max_new_tokens:
-                    completion.truncated = token not in self._stop_ids
-                    ended.append(sequence)
-                    break
-                sequence.leaf.tokens.append(token)
+        for sequence, drawn, own_figures in zip(sequences, tokens, figures, strict=True):
+            stopped = not self._stop_ids.isdisjoint(drawn)
+            if stopped:
+                drawn = drawn[: 1 + min(map(drawn.index, self._stop_ids.intersection(drawn)))]
+            sequence.extend(drawn, own_figures[: len(drawn)], version)
+            if stopped or len(sequence.completion.ids) == sequence.request.max_new_tokens:
+                sequence.completion.truncated = not stopped
+                sequence.leaf.tokens.pop()  # it is never fed back
+                ended.append(sequence)
         self._remove(ended)
         return ended
 

@@ -28,6 +28,10 @@ class Checkpoint:
     def state(self) -> Json:
         return read_json(self.path / _STATE)
 
+    @property
+    def pinned(self) -> bool:
+        return (self.path / _PIN).exists()
+
     def pin(self) -> None:
         """Keeps its own run from pruning it."""
         with suppress(OSError):  # someone else's folder, or one that is read-only
@@ -66,6 +70,6 @@ class Checkpoints:
         partial.rename(final)
         flush_to_disk(self._folder)
         for old in self.all()[keep_first:-keep]:
-            if not (old.path / _PIN).exists():
+            if not old.pinned:
                 shutil.rmtree(old.path.rename(old.path.with_name(f".{old.path.name}.partial")))
         return final

@@ -1,5 +1,7 @@
 """The files of one run."""
 
+import shutil
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +26,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._metrics, self._evals, self._summary = path / "metrics.jsonl", path / "evals.jsonl", path / "summary.json"
         self._episodes = path / "episodes"
-        self._leftovers = self._episodes / "unfinished-step.jsonl"
+        self.unfinished_episodes = self._episodes / "unfinished-step.jsonl"
         self._prompt_keys = path / "training-prompts.txt"
         self._lock = FileLock(path / _LOCK, timeout=0, thread_local=False)
 
@@ -66,21 +68,33 @@ class RunFolder:
         write_atomically(self.config_file, config_yaml)
         write_atomically(self._prompt_keys, "".join(f"{key}\n" for key in prompt_keys))
         self._episodes.mkdir(exist_ok=True)
-        self._leftovers.unlink(missing_ok=True)  # the checkpoint holds them too
         kept = -1 if step is None else step
         for log in (self._metrics, self._evals):
             write_lines(log, (record for record in read_lines(log) if record["step"] <= kept))
-        for file in self._episodes.glob("step-*.jsonl"):
-            if int(file.stem.removeprefix("step-")) > kept:
-                file.unlink()
+        for file in self._episodes_after(kept):
+            file.unlink()
+
+    def rewind(self, step: int) -> Path:
+        """Moves what is later than `step` to a folder of its own, and returns that."""
+        aside = Path(tempfile.mkdtemp(prefix=f"rewound-{time.strftime('%Y%m%d-%H%M%S')}-", dir=self.path))
+        for log in filter(Path.exists, (self._metrics, self._evals)):
+            shutil.copy(log, aside)
+        checkpoints = [each.path for each in reversed(self.checkpoints.all()) if each.step > step]
+        for path in filter(Path.exists, [*checkpoints, *self._episodes_after(step), self.unfinished_episodes]):
+            path.rename(aside / path.name)
+        return aside
+
+    def episodes_of(self, step: int) -> Path:
+        return self._episodes / f"step-{step:06d}.jsonl"
 
     def log_step(self, metrics: Json, groups: list[Group]) -> None:
-        write_lines(self._episodes / f"step-{metrics['step']:06d}.jsonl", _episode_records(groups, metrics["step"]))
+        if groups:
+            write_lines(self.episodes_of(metrics["step"]), _episode_records(groups, metrics["step"]))
         append_line(self._metrics, metrics)
 
     def log_leftovers(self, groups: list[Group]) -> None:
         if groups:
-            write_lines(self._leftovers, _episode_records(groups, None))
+            write_lines(self.unfinished_episodes, _episode_records(groups, None))
 
     def log_eval(self, result: Json) -> None:
         append_line(self._evals, result)
@@ -98,6 +112,9 @@ class RunFolder:
     def prompt_keys(self) -> set[str]:
         """A hash of each prompt that the run could train on."""
         return set(self._prompt_keys.read_text(encoding="utf-8").split())
+
+    def _episodes_after(self, step: int) -> list[Path]:
+        return [file for file in self._episodes.glob("step-*.jsonl") if int(file.stem.removeprefix("step-")) > step]
 
 
 def _episode_records(groups: list[Group], step: int | None) -> list[Json]:

@@ -35,7 +35,9 @@ class EnvServer:
     def __init__(self, environment: Environment, tasks: TaskSets, token: str | None) -> None:
         self._environment, self._tasks, self._token = environment, tasks, token
         self._seeds = count()
-        self._schema = SCHEMA | ({} if environment.tasks_are_seeds else {HELD_OUT_COUNTS: tasks.held_out_counts()})
+        self._schema = SCHEMA | (
+            {} if environment.config.env.tasks_are_seeds else {HELD_OUT_COUNTS: tasks.held_out_counts()}
+        )
         self._direct = isinstance(environment, PythonEnvironment)
 
     async def task_for(self, request: Json) -> Task:

@@ -1,0 +1,115 @@
+"""The endpoint's speed: beside its own sampler, beside `transformers serve`, and to a first token."""
+
+import asyncio
+import random
+import time
+from contextlib import AsyncExitStack
+from statistics import median
+
+from openai import AsyncOpenAI
+
+from benchmarks.harness import RLROLLOUT, free_port, listening, report
+from benchmarks.workloads import WORDS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLIENTS, TOKENS, ROUNDS = 16, 48, 5
+PAGED = ["--continuous-batching", "--cb-max-batch-tokens", 1024]
+PEER_SETTINGS = {
+    "plain": [],
+    "continuous": [*PAGED, "--cb-block-size", 128, "--cb-num-blocks", 64],
+    "continuous, 16-token pages": [*PAGED, "--cb-block-size", 16, "--cb-num-blocks", 256],
+}
+chance = random.Random(0)
+
+
+def story():
+    """No two are alike, so no side gains from a cache."""
+    return [{"role": "user", "content": f"{' '.join(chance.sample(WORDS.split(), 8))}. Tell a long story with these."}]
+
+
+async def through_endpoint(url, stream=False):
+    """Tokens a second."""
+
+    async def ask(client):
+        options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        answer = await client.chat.completions.create(
+            model=MODEL, messages=story(), max_tokens=TOKENS, temperature=1.0, **options
+        )
+        return ([chunk async for chunk in answer][-1] if stream else answer).usage.completion_tokens
+
+    async with AsyncOpenAI(base_url=url, api_key="none") as client:
+        client.chat.completions  # noqa: B018  # its first use imports much
+        began = time.perf_counter()
+        tokens = await asyncio.gather(*(ask(client) for _ in range(CLIENTS)))
+        return sum(tokens) / (time.perf_counter() - began)
+
+
+async def first_token(url, feed):
+    """The median wait of a lone client. With `feed`, the learner is at work on other replies throughout."""
+    waits = []
+    async with AsyncOpenAI(base_url=url, api_key="none") as client:
+        create = client.chat.completions.create
+        if feed:
+            await client.post("/training/pause", cast_to=object)
+            for answer in await asyncio.gather(
+                *(create(model=MODEL, messages=story(), max_tokens=TOKENS) for _ in range(32))
+            ):
+                await client.post("/feedback", cast_to=object, body={"id": answer.id, "score": chance.choice([-1, 1])})
+            await client.post("/training/resume", cast_to=object)
+        while len(waits) < 15 and not (feed and (await client.get("/training", cast_to=object))["step"] == 8):
+            began = time.perf_counter()
+            async with await create(model=MODEL, messages=story(), max_tokens=TOKENS, stream=True) as stream:
+                async for chunk in stream:
+                    if chunk.choices[0].delta.content:
+                        break
+            waits.append(time.perf_counter() - began)
+            await asyncio.sleep(0.2)
+    return median(waits)
+
+
+async def beside_the_sampler(url):
+    """Tokens a second of the bare sampler, of whole replies and of streams, in rounds that take turns."""
+    from rlrollout import load_config
+    from rlrollout.model.allocator import reuse_freed_memory
+
+    reuse_freed_memory()
+    from rlrollout.model.chat import Chat
+    from rlrollout.orchestrator.placement import place_sampler
+    from rlrollout.types import Request
+
+    config = load_config("proxy")
+    chat, rounds = Chat(config.model), []
+    async with AsyncExitStack() as stack:
+        sampler = await place_sampler(config, chat, 0, stack)
+        for _ in range(1 + ROUNDS):
+            requests = [Request(chat.encode_prompt(story()), TOKENS, 1.0, (number,)) for number in range(CLIENTS)]
+            began = time.perf_counter()
+            replies = await asyncio.gather(*map(sampler.generate, requests))
+            bare = sum(len(reply.ids) for reply in replies) / (time.perf_counter() - began)
+            rounds.append((bare, await through_endpoint(url), await through_endpoint(url, stream=True)))
+    return [median(speeds) for speeds in zip(*rounds[1:], strict=True)]
+
+
+def peer_speed(scratch, options):
+    import torch
+
+    dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    command = [RLROLLOUT.with_name("transformers"), "serve", MODEL, "--device", "cpu", "--dtype", dtype, *options]
+    with listening([*command, "--host", "127.0.0.1", "--port", port := free_port()], port, scratch) as url:
+        return max(asyncio.run(through_endpoint(url)) for _ in range(3 if options else 1))
+
+
+def run(scratch):
+    (scratch / "serve.yaml").write_text(f"model: {{name: {MODEL}}}\nenv: {{kind: proxy, judge: null}}")
+    with listening([RLROLLOUT, "train", "serve.yaml", f"env.port={(port := free_port())}"], port, scratch) as url:
+        bare, whole, streamed = asyncio.run(beside_the_sampler(url))
+        idle, learning = (asyncio.run(first_token(url, feed)) for feed in (False, True))
+    report("the sampler alone", f"{bare:.0f} tokens/s")
+    for label, speed in (("whole replies", whole), ("streams", streamed)):
+        yield report(label, f"{speed:.0f} tokens/s, {bare / speed - 1:+.1%} in time", "under 10%", bare / speed < 1.1)
+    report("first token", f"{idle:.2f} s idle, {learning:.2f} s while learning")
+    peers = {label: peer_speed(scratch, options) for label, options in PEER_SETTINGS.items()}
+    for label, speed in peers.items():
+        report("transformers serve", f"{speed:.0f} tokens/s, {label}")
+    ratio = whole / max(peers.values())
+    yield report("ratio to its fastest", f"{ratio:.1f}x", "2x", ratio >= 2)
