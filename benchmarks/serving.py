@@ -2,17 +2,19 @@
 
 import asyncio
 import random
+import re
 import time
 from contextlib import AsyncExitStack
 from statistics import median
 
+import aiohttp
 from openai import AsyncOpenAI
 
 from benchmarks.harness import RLROLLOUT, free_port, listening, report
 from benchmarks.workloads import WORDS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CLIENTS, TOKENS, ROUNDS = 16, 48, 5
+CLIENTS, TOKENS, ROUNDS = 16, 48, 3
 PAGED = ["--continuous-batching", "--cb-max-batch-tokens", 1024]
 PEER_SETTINGS = {
     "plain": [],
@@ -28,19 +30,17 @@ def story():
 
 
 async def through_endpoint(url, stream=False):
-    """Tokens a second."""
+    """Tokens a second. The client shares the cores, so it only collects bytes until a reply is complete."""
 
-    async def ask(client):
+    async def ask(session):
         options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-        answer = await client.chat.completions.create(
-            model=MODEL, messages=story(), max_tokens=TOKENS, temperature=1.0, **options
-        )
-        return ([chunk async for chunk in answer][-1] if stream else answer).usage.completion_tokens
+        request = {"model": MODEL, "messages": story(), "max_tokens": TOKENS, "temperature": 1.0, **options}
+        async with session.post(f"{url}/chat/completions", json=request) as response:
+            return int(re.findall(r'"completion_tokens": ?(\d+)', await response.text())[-1])
 
-    async with AsyncOpenAI(base_url=url, api_key="none") as client:
-        client.chat.completions  # noqa: B018  # its first use imports much
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
         began = time.perf_counter()
-        tokens = await asyncio.gather(*(ask(client) for _ in range(CLIENTS)))
+        tokens = await asyncio.gather(*(ask(session) for _ in range(CLIENTS)))
         return sum(tokens) / (time.perf_counter() - began)
 
 

@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 run:
-  steps: 30
+  steps: 24
 
 env:
   kind: proxy
@@ -20,7 +20,7 @@ rollout:
   max_new_tokens: 24
 
 checkpoint:
-  every: 15
+  every: 12
 
 eval:
   every: 0

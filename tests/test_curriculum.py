@@ -91,6 +91,14 @@ def test_earlier_tiers_are_reviewed():
     assert 0.15 < sum(number < 500 for number in drawn) / 1000 < 0.25
 
 
+def test_reviews_go_to_the_earlier_tier_that_is_still_weak():
+    curriculum = make([2, 2, 2, 2, 50], review_share=0.4)
+    while curriculum.promote():
+        pass
+    drawn = run(curriculum, 1000, lambda number: [True, number < 6])
+    assert 0.3 < sum(number in (6, 7) for number in drawn) / 1000 < 0.45
+
+
 def test_tasks_of_one_skill_share_a_record():
     curriculum = make([200], skills=True)
     drawn = run(curriculum, 100, lambda number: [number % 2 == 0, True])

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -64,8 +64,19 @@ class Placement:
         await self.sampler.load_weights(self.learner.network.trainable(), self.learner.version)
 
 
-def _thread(name: str, stack: AsyncExitStack) -> ThreadPoolExecutor:
-    thread = ThreadPoolExecutor(1, name)
+class _FreshThreads(ThreadPoolExecutor):
+    """Each job's OpenMP workers end with it. While idle ones outnumber the cores, OpenMP makes all others sleep."""
+
+    def submit[Result](self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
+        def on_its_own_thread() -> Result:
+            with ThreadPoolExecutor(1) as fresh:
+                return fresh.submit(function, *arguments, **keywords).result()
+
+        return super().submit(on_its_own_thread)
+
+
+def _thread(name: str, stack: AsyncExitStack, *, fresh: bool = False) -> ThreadPoolExecutor:
+    thread = (_FreshThreads if fresh else ThreadPoolExecutor)(1, name)
     stack.callback(thread.shutdown, wait=False, cancel_futures=True)
     return thread
 
@@ -85,10 +96,10 @@ async def _start_sampler(
 
 
 async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack) -> Placement:
-    thread = _thread("learner", stack)
-    device = await _run_on(thread, choose_device, config.model)
-    learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device)))
     serves, judge = isinstance(config.env, ProxyConfig), None
+    device = await asyncio.to_thread(choose_device, config.model)
+    thread = _thread("learner", stack, fresh=serves and device.type == "cpu")
+    learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device)))
     if isinstance(config.env, ProxyConfig) and config.env.judge == "local":
         judge = await _start_sampler(config, chat, learner.network.snapshot, 0, thread, stack)
     if checkpoint and config.learner.kl_coef and (first := Checkpoint.at(checkpoint.path.with_name("step-000000"))):
