@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from rlrollout.learner.packing import PackedTree, Sample
-from rlrollout.model import attention, lean_layers
+from rlrollout.model import attention, lean_layers, path_attention
 from rlrollout.model.source import SUPPORTED_TYPES
 
 
@@ -42,6 +42,23 @@ def test_logprobs_and_gradients_equal_one_at_a_time(kind, tmp_path):
 def test_the_fused_kernel_that_cuda_takes_gives_the_same(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "prefers_fused_kernel", lambda query: True)
     check_against_plain(tiny.save_model(tmp_path, kind))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])
+def test_the_sequences_that_flash_attention_is_given_are_right(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(path_attention, "serves", lambda *_: True)
+    monkeypatch.setattr(path_attention, "flash", path_attention.plain)
+    check_against_plain(tiny.save_model(tmp_path, kind))
+
+
+def test_a_flash_kernel_is_trusted_only_if_it_agrees(monkeypatch, caplog):
+    def without_window(*given):
+        return path_attention.plain(*given[:-1], None)
+
+    for kernel, trusted in ((path_attention.flash, False), (without_window, False), (path_attention.plain, True)):
+        monkeypatch.setattr(path_attention, "flash", kernel)
+        assert path_attention.flash_agrees.__wrapped__(torch.device("cpu")) == trusted
+    assert "without FlashAttention" in caplog.text
 
 
 @pytest.mark.skipif(not lean_layers.has_onednn(torch.float32), reason="needs an x86 processor")

@@ -8,6 +8,7 @@ import torch
 from test_architectures import check_against_plain
 
 from rlrollout.errors import RunError
+from rlrollout.model.path_attention import PathLayout
 from rlrollout.model.source import SUPPORTED_TYPES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -33,6 +34,17 @@ def test_recorded_graphs_follow_new_weights_in_bfloat16(kind, lora, tmp_path):
     assert engine.graphs.working and len(engine.graphs)
 
 
+@pytest.mark.parametrize("kind", sorted(set(SUPPORTED_TYPES) - {"gemma2"}))
+def test_flash_attention_gives_the_gradient_of_float32_tiles(kind, tmp_path):
+    folder, prompts = tiny.save_model(tmp_path, kind), tiny.branching_prompts()
+    exact, rough = (tiny.make_learner(folder, dtype=dtype, device="cuda") for dtype in (torch.float32, torch.bfloat16))
+    group = tiny.make_group(prompts, tiny.sample(tiny.make_engine(exact), prompts, tokens=40), range(len(prompts)))
+    for learner in (exact, rough):
+        learner.backward(batches := learner.pack([group]))
+    assert isinstance(batches[0].tree._layout, PathLayout)
+    assert (tiny.gradient(rough) - tiny.gradient(exact)).norm() < 0.05 * tiny.gradient(exact).norm()
+
+
 @pytest.mark.parametrize("lora", ["null", "{rank:8}"])
 def test_a_run_learns_resumes_and_is_exported(project, cli, lora):
     settings = ["model.device=cuda", "model.dtype=auto", f"model.lora={lora}", "learner.lr=0.01"]
@@ -46,6 +58,19 @@ def test_a_run_learns_resumes_and_is_exported(project, cli, lora):
     assert json.loads(cli("eval", project.run, "--json").stdout)["failed"] == 0
     assert cli("export", project.run, "out").exit_code == 0
     assert tiny.plain_model("out").num_parameters() > 0
+
+
+@pytest.mark.parametrize("top_k", [0, 20])
+def test_a_proxy_serves_and_distils(project, caplog, top_k):
+    pytest.importorskip("openai")
+    from proxying import serving, wait_for
+
+    with serving(project, "model.device=cuda", "env.method=combine", f"distill.top_k={top_k}") as proxy:
+        for said in ("good", "bad"):
+            proxy.converse(said, said, temperature=0.7, top_p=0.8, logprobs=True, top_logprobs=2)
+        wait_for(lambda: proxy.status()["step"])
+    (step,) = project.lines("metrics.jsonl")
+    assert step["logprob_gap"] < 1e-3 and step["tokens_taught"] and "without CUDA graphs" not in caplog.text
 
 
 @pytest.fixture

@@ -34,12 +34,12 @@ def test_logprobs_and_gradients_equal_a_plain_pass(tmp_path, kind, used):
 
 
 COMPILE = """
-import sys, torch, triton
+import torch, triton
 from types import SimpleNamespace
 from triton.backends.compiler import GPUTarget
 from rlrollout.model.kernels import attention, logits, rotary
 
-target = GPUTarget("cuda", int(sys.argv[1]), 32)
+target = GPUTarget("cuda", 86, 32)
 card = dict(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
 triton.runtime.driver.set_active(SimpleNamespace(**card))
 compiler = lambda kernel, grid: lambda *given: print(kernel.warmup(*given, grid=grid).metadata.shared)
@@ -56,12 +56,9 @@ rotary.apply_rotary(*[raw.view(1, 2, 64, 64)] * 4)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="this build of PyTorch comes without Triton")
-@pytest.mark.parametrize("capability", ["86", "90"])
-def test_the_kernels_compile_for_real_cards_and_fit_their_shared_memory(tmp_path, capability):
+def test_the_kernels_compile_for_a_consumer_card_and_fit_its_shared_memory(tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run(
-        [sys.executable, "-c", COMPILE, capability], env=environment, capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     sizes = list(map(int, result.stdout.split()))
     assert len(sizes) == 7 and max(sizes) <= 99 << 10

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlrollout.model import path_attention
 from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform, likeliest_tokens, token_logprobs
 from rlrollout.model.network import Network
@@ -60,12 +61,15 @@ class PackedTree:
     def __init__(self, samples: list[Sample], network: Network) -> None:
         root = Node()
         ends = [root.match(sample.inputs).extend(sample.inputs) for sample in samples]
-        spans, self.size = [], 0
-        for node in root.descendants():
+        nodes, self.size = list(root.descendants()), 0
+        for node in nodes:
             node.slots = np.arange(self.size, self.size + len(node.tokens))
-            spans.append(Span(node, 0, len(node.tokens)))
             self.size += len(node.tokens)
-        self._layout = Layout(cut(spans, network.tile_tokens), network.device)
+        self._layout = (
+            path_attention.PathLayout(nodes, network.device)
+            if path_attention.serves(network.module, nodes)
+            else Layout(cut([Span(node, 0, len(node.tokens)) for node in nodes], network.tile_tokens), network.device)
+        )
 
         predictions = []  # the row whose output predicts a sampled token, and in the low 32 bits that token
         for sample, end in zip(samples, ends, strict=True):

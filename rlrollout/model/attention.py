@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from rlrollout.model import kernels
 from rlrollout.model.layout import Layout
+from rlrollout.model.path_attention import PathLayout
 
 ATTENTION_NAME = "rlrollout_tree"
 
@@ -29,7 +30,7 @@ def tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_layout: Layout,
+    tree_layout: Layout | PathLayout,
     tree_store: KeyValueStore | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -38,6 +39,9 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     layout, heads, key_heads, width = tree_layout, query.shape[1], key.shape[1], query.shape[-1]
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
+    scale = width**-0.5 if scaling is None else scaling
+    if isinstance(layout, PathLayout):
+        return layout.attend(query, key, value, scale, sliding_window)[None], None
     if tree_store is not None:
         key, value = tree_store.write(module.layer_idx, layout.slots, key, value)  # type: ignore[arg-type]
     # Query heads that share a key head become further rows of one product, so keys are never repeated.
@@ -48,7 +52,7 @@ def tree_attention(
     attend: Any = _attend
     if tree_store is not None and kernels.available(query.device):
         from rlrollout.model.kernels.attention import attend_in_place as attend
-    attend = partial(attend, scale=width**-0.5 if scaling is None else scaling, softcap=softcap)
+    attend = partial(attend, scale=scale, softcap=softcap)
     if torch.is_grad_enabled() and layout.pairs > _MAX_KEPT_KEYS_PER_TOKEN * len(layout.tokens):
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
     outputs = [attend(query, key, value, gather) for gather in gathers]

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlrollout.model.attention import ATTENTION_NAME, KeyValueStore
 from rlrollout.model.layout import Layout
 from rlrollout.model.lean_layers import use_lean_layers
+from rlrollout.model.path_attention import PathLayout
 
 
 class Network:
@@ -28,7 +29,7 @@ class Network:
         head: nn.Linear = self.module.get_output_embeddings()
         return head
 
-    def hidden_states(self, layout: Layout, store: KeyValueStore | None = None) -> Tensor:
+    def hidden_states(self, layout: Layout | PathLayout, store: KeyValueStore | None = None) -> Tensor:
         """The output layer's input for each token of the layout."""
         output = self.module.base_model(
             input_ids=layout.tokens[None],
