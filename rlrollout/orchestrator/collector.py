@@ -1,6 +1,7 @@
 """Keeps the rollout workers busy with the curriculum's tasks, and accounts for every episode that they start."""
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
@@ -13,6 +14,8 @@ from rlrollout.orchestrator.progress import Progress
 from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Group, Json
 
+_FULL_SHARE = 0.6
+
 
 class Collector:
     def __init__(
@@ -23,10 +26,12 @@ class Collector:
         folder: RunFolder,
         health: Health,
         progress: Progress,
-        overlapped: bool,
+        sampler_seconds: Callable[[], float] | None,
     ) -> None:
-        """`overlapped`: whether the sampler can run while the learner does."""
-        self._overlapped, self._distils = overlapped, config.distils
+        """`sampler_seconds` tells how long the sampler has worked, if it can work while the learner does."""
+        self._sampler_seconds, self._distils = sampler_seconds, config.distils
+        self._stretch_began = 0.0, 0.0  # the clock and the sampler's seconds, when groups last began after a rest
+        self._sampler_was_full = True  # during the last such stretch
         self.curriculum, self.health, self._folder = curriculum, health, folder
         self._rollout, self._play, self._progress = config.rollout, play, progress
         self._buffer = GroupBuffer(config.rollout, config.run.steps)
@@ -54,8 +59,9 @@ class Collector:
             depth = len(self._buffer.ready)
             if batch := self._buffer.take(version):
                 self._batch, self.queue_depth, self._next_version = batch, depth, version + 1
-                # Where the two take turns, groups that wait for the next turn make a fuller decode batch.
-                if self._overlapped or self._playing:
+                # Groups that wait for the learner make a fuller decode batch. That beats an overlap, unless
+                # their time goes to environments and rewards, which cost the device nothing.
+                if self._playing or not self._sampler_was_full:
                     self._admit()
                 self._progress.groups_ready = len(self._buffer.ready)
                 return batch
@@ -146,6 +152,8 @@ class Collector:
         return Group.of(group_id, self.curriculum.tasks[number], self._rollout.group_size, number)
 
     def _start(self, group: Group) -> None:
+        if not self._playing and self._sampler_seconds:
+            self._stretch_began = time.monotonic(), self._sampler_seconds()
         self._buffer.admit(group, self._sampler_version)
         self._counts["started"] += len(group.episodes)
         task = asyncio.ensure_future(self._play(group))
@@ -166,6 +174,9 @@ class Collector:
                 return
             del self._playing[group.id]
             self._judge(group)
+        if not self._playing and self._sampler_seconds:
+            clock, worked = self._stretch_began
+            self._sampler_was_full = self._sampler_seconds() - worked > _FULL_SHARE * (time.monotonic() - clock)
         self._admit()
 
     def _judge(self, group: Group) -> None:

@@ -83,7 +83,8 @@ class Orchestrator:
             return ProxySource(config, parts.proxy, parts.chat, parts.placement, *shared)
         sampling = Sampling(Stream.TRAINING, config.rollout.temperature, config.rollout.max_new_tokens)
         play = partial(self.worker.play, sampling=sampling)
-        return Collector(config, parts.curriculum, play, *shared, parts.placement.overlapped)
+        sampler_seconds = (lambda: self._sampler.busy_seconds) if parts.placement.overlapped else None
+        return Collector(config, parts.curriculum, play, *shared, sampler_seconds)
 
     async def begin(self, resumed: ResumePoint | None) -> None:
         if resumed:
