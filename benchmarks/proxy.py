@@ -8,7 +8,12 @@ from openai import AsyncOpenAI
 
 from benchmarks.harness import RLROLLOUT, ROOT, free_port, listening, measure, read_lines, report
 
-METHODS = ("rl", "opd", "combine")
+METHODS = {
+    "rl": ["env.method=rl"],
+    "opd": ["env.method=opd"],
+    "opd, top 50": ["env.method=opd", "distill.top_k=50", "run.steps=12"],
+    "combine": ["env.method=combine"],
+}
 USER = runpy.run_path(ROOT / "experiments" / "scripted" / "user.py")
 
 
@@ -31,7 +36,7 @@ def liked_share(scratch, *overrides):
 def run(scratch, methods=METHODS):
     before = liked_share(scratch)
     for method in methods:
-        settings = [f"env.method={method}", "env.port=0", "run.dir=run"]
+        settings = [*METHODS[method], "env.port=0", "run.dir=run"]
         seconds = measure([RLROLLOUT, "train", "proxy", *settings], scratch).seconds
         after = liked_share(scratch, "model.name=./run")
         shutil.rmtree(scratch / "run")

@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 run:
-  steps: 80
+  steps: 90
 
 env:
   kind: aws
@@ -70,8 +70,8 @@ rollout:
   max_staleness: 2
 
 checkpoint:
-  every: 40
+  every: 45
 
 eval:
-  every: 80
+  every: 90
   tasks: 136
