@@ -10,24 +10,24 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlrollout.errors import describe
+from rlrollout.model.device import is_recent_gpu
 from rlrollout.model.prefix_tree import Node
+from rlrollout.model.source import head_width
 
 logger = logging.getLogger(__name__)
 
 Sequences = tuple[Tensor, Tensor, int, int]  # where each one's queries and keys start, and the most of either
 
-_OLDEST_GPU = (8, 0)
 _WIDEST_HEAD = 128
 _MOST_KEYS_PER_TOKEN = 8  # each node copies its path, so many short ones under a long prompt are better in tiles
 
 
 def serves(module: Any, nodes: list[Node]) -> bool:
     config = module.config
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = head_width(config)
     return bool(
-        module.device.type == "cuda"
+        is_recent_gpu(module.device)
         and module.get_input_embeddings().weight.dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(module.device) >= _OLDEST_GPU
         and torch.backends.cuda.is_flash_attention_available()
         and width % 8 == 0
         and width <= _WIDEST_HEAD

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rlrollout.config.paths import not_found
 from rlrollout.errors import InputError
@@ -47,6 +48,10 @@ def root_model(name: str) -> str:
     """The full model under any adapters."""
     base = adapter_base(name)
     return name if base is None else root_model(base)
+
+
+def head_width(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
 def check_model(name: str, *, download: bool = True) -> None:

@@ -64,9 +64,9 @@ class Plan:
         return True
 
     def _checkpoint(self) -> Checkpoint | None:
-        step, checkpoints = self.rewind_to, self.folder.checkpoints.all()
-        if step is None:
-            return max(checkpoints, default=None)
+        if (step := self.rewind_to) is None:
+            return self.folder.checkpoints.last()
+        checkpoints = self.folder.checkpoints.all()
         steps = sorted({0, *(each.step for each in checkpoints)}) if self.folder.exists() else []
         if step not in steps:
             choices = f"It can return to step {', '.join(map(str, steps))}." if steps else "There is no such run yet."

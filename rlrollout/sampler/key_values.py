@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlrollout.model.source import head_width
+
 
 class KeyValuePool:
     """Each layer's keys and values by slot. It grows with use, so a small job takes little memory."""
@@ -41,5 +43,4 @@ class KeyValuePool:
 
 def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(2 * config.num_hidden_layers * heads * width * dtype.itemsize)
+    return int(2 * config.num_hidden_layers * heads * head_width(config) * dtype.itemsize)

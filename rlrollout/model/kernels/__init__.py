@@ -6,15 +6,14 @@ from functools import cache
 import torch
 
 from rlrollout.errors import describe
+from rlrollout.model.device import is_recent_gpu
 
 logger = logging.getLogger(__name__)
-
-_OLDEST_GPU = (8, 0)
 
 
 @cache
 def available(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+    if not is_recent_gpu(device):
         return False
     try:  # Triton needs a C compiler and Python's headers
         from rlrollout.model.kernels.logits import logsumexp
