@@ -1,11 +1,11 @@
-# SmolLM2-135M-Instruct learns to carry out cloud tasks of up to five commands, on two cores.
-# It is shown single commands, and a few tasks of two or three. RL has to teach it the rest.
+# SmolLM2-135M-Instruct learns to carry out cloud tasks of up to three commands, on two cores.
+# It is shown single commands, and only six tasks of two or three. RL has to teach it the rest.
 defaults:
   - model: smollm2-135m
   - _self_
 
 run:
-  steps: 90
+  steps: 85
 
 env:
   kind: aws
@@ -14,6 +14,7 @@ env:
   patience: 1 # in training, an episode ends at its first command that gains nothing
   max_output: 40
   pool_size: 96
+  files: [aws-tasks, data/aws-chains.yaml]
   templates:
     # One command
     - list-buckets
@@ -45,24 +46,29 @@ env:
     - event-plumbing
     - app-settings
     - build-storage
-    # Four or five
-    - new-colleague
-    - audit-trail
-    - worker-service
-    - static-site
-    - message-hub
-    - team-workspace
+    - job-runner
+    - image-build
+    - upload-alerts
+    - kept-reports
+    - queue-logs
+    - logged-secret
+    - feature-flag
+    - team-storage
+    - deploy-account
+    - support-desk
+    - config-bucket
+    - review-team
     # Never trained on
     - streamed-logs
     - alerting-basics
     - release-channel
 
 warm_start:
-  demonstrations: {warmup: 12, beginner: 280, intermediate: 12}
+  demonstrations: {warmup: 12, beginner: 280, intermediate: 6}
   epochs: 2
 
 curriculum:
-  review_share: 0.25
+  review_share: 0.3 # with less, it forgets the rarer single commands
 
 rollout:
   max_turns: 6
@@ -73,5 +79,5 @@ checkpoint:
   every: 45
 
 eval:
-  every: 90
-  tasks: 136
+  every: 85
+  tasks: 160

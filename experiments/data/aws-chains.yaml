@@ -1,0 +1,13 @@
+# More tasks of three commands, for the `aws` experiment. The parts are in aws-tasks/.
+- {id: job-runner, tier: intermediate, parts: [create-queue, create-user, create-log-group]}
+- {id: image-build, tier: intermediate, parts: [create-repository, create-secret, create-topic]}
+- {id: upload-alerts, tier: intermediate, parts: [create-bucket, put-object, create-topic]}
+- {id: kept-reports, tier: intermediate, parts: [create-user, create-bucket, enable-versioning]}
+- {id: queue-logs, tier: intermediate, parts: [create-queue, create-log-group, set-log-retention]}
+- {id: logged-secret, tier: intermediate, parts: [create-log-group, create-log-stream, create-secret]}
+- {id: feature-flag, tier: intermediate, parts: [create-topic, put-parameter, create-queue]}
+- {id: team-storage, tier: intermediate, parts: [create-group, create-bucket, put-parameter]}
+- {id: deploy-account, tier: intermediate, parts: [create-secret, create-repository, create-user]}
+- {id: support-desk, tier: intermediate, parts: [create-group, create-user, add-user-to-group]}
+- {id: config-bucket, tier: intermediate, parts: [put-parameter, create-bucket, put-object]}
+- {id: review-team, tier: intermediate, parts: [create-log-group, create-group, create-repository]}
