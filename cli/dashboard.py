@@ -17,6 +17,7 @@ from .wording import figure
 
 _WIDE = 110
 _LINES_BESIDE_STEPS = 19
+_MOST_WORKER_LINES = 8
 
 # A wide heading, a narrow heading, and the cell.
 _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
@@ -24,7 +25,7 @@ _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
     ("reward", "reward", lambda step: figure(step["reward_mean"])),
     ("success", "success", lambda step: figure(step["success_rate"], ".0%")),
     ("grad norm", "grad", lambda step: figure(step["grad_norm"], ".3g")),
-    ("useful groups", "useful", lambda step: figure(step["useful_group_share"], ".0%")),
+    ("useful groups", "useful", lambda step: figure(step.get("useful_group_share"), ".0%")),
     ("truncated", "trunc", lambda step: figure(step["truncated_share"], ".0%")),
     ("errors", "errors", lambda step: str(step["episodes_failed"])),
     ("staleness", "stale", lambda step: str(step["staleness_max"])),
@@ -35,13 +36,15 @@ _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
 
 
 def dashboard(progress: Progress, width: int, height: int) -> RenderableType:
-    groups = list(progress.recent_groups)
+    groups, workers = list(progress.recent_groups), progress.workers()
     beside = _LINES_BESIDE_STEPS + 2 * any("curriculum" in step for step in progress.metrics[-1:]) + bool(progress.url)
+    beside += min(len(workers), _MOST_WORKER_LINES + 1) + 3 * bool(workers)
     return Group(
         _heading(progress),
         activity_bar(progress),
         _steps(progress.metrics[-max(1, min(12, height - beside)) :], width >= _WIDE),
         _groups(groups[-4:]),
+        *([_workers(workers)] if workers else []),
         _notes(progress, groups[-1][1] if groups else []),
     )
 
@@ -61,7 +64,7 @@ def _heading(progress: Progress) -> Text:
     depth = progress.serving()["waiting_for"]["learner"] if progress.serving else progress.groups_ready
     return _line(
         f"step {progress.step}/{progress.steps}   policy version {progress.policy_version}"
-        f"   queue depth {depth}   {figure(wording.throughput(progress.metrics[-6:]), '.0f')} tok/s"
+        f"   queue depth {depth}   {figure(wording.throughput(progress.metrics[-6:]), '.0f')} {progress.sampled_unit}/s"
         f"   {wording.duration(progress.seconds_left)} left",
         "bold",
     )
@@ -91,6 +94,20 @@ def _groups(groups: list[tuple[str, list[Episode]]]) -> RenderableType:
         versions = [episode.policy_version for episode in episodes if episode.policy_version is not None]
         table.add_row(_line(task_id), str(min(versions, default="-")), Text(" ").join(map(_reward, episodes[:32])))
     return Group("", table)
+
+
+def _workers(workers: list[Json]) -> RenderableType:
+    """With too many to list, those in trouble come first."""
+    table = _table()
+    for heading in ("worker", "state", "host", "in flight", "sampled for", "replaced"):
+        table.add_column(heading, no_wrap=True)
+    shown = sorted(workers, key=lambda worker: worker["state"] == "healthy")[:_MOST_WORKER_LINES]
+    for worker in sorted(shown, key=lambda worker: worker["worker"]):
+        cells = [worker[key] for key in ("worker", "state", "host", "in_flight")]
+        cells += [wording.duration(worker["busy_seconds"]), worker["replacements"]]
+        style = None if worker["state"] == "healthy" else "red"
+        table.add_row(*(_line("-" if cell is None else str(cell)) for cell in cells), style=style)
+    return Group("", table, *([_line(wording.workers(workers))] if len(shown) < len(workers) else []))
 
 
 def _reward(episode: Episode) -> Text:

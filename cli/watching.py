@@ -46,7 +46,7 @@ class _PlainLines:
         progress = self._progress
         activity = progress.activity
         for notice in (
-            activity.startswith("loading") and activity,
+            activity.startswith(("loading", "starting", "joining")) and activity,
             progress.folder and f"writing to {progress.folder}",
             progress.url and f"serving at {progress.url}",
         ):

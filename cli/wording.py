@@ -1,5 +1,8 @@
 """Figures as short text."""
 
+from collections.abc import Callable
+from typing import Any
+
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.types import Json
 
@@ -33,7 +36,7 @@ def throughput(steps: list[Json]) -> float | None:
 def activity(progress: Progress) -> str:
     if progress.total:
         return f"{progress.activity}: {progress.done} of {progress.total} {progress.unit}"
-    if progress.activity == "waiting for rollouts":
+    if progress.activity == "waiting for rollouts" and progress.groups_running + progress.groups_ready:
         running, ready = progress.groups_running, progress.groups_ready
         return f"{progress.activity}: {running} groups sampling, acting or being scored, {ready} ready"
     if progress.serving and (status := progress.serving())["paused"]:
@@ -50,15 +53,22 @@ def serving(status: Json) -> str:
 
 
 def step_line(metrics: Json, progress: Progress) -> str:
+    extras: dict[str, Callable[[Any], str]] = {"curriculum": curriculum, "workers": workers}
     return (
         f"step {metrics['step']}/{progress.steps}  reward {figure(metrics['reward_mean'])}"
         f"  success {figure(metrics['success_rate'], '.0%')}  grad {metrics['grad_norm']:.3g}"
-        f"  useful {metrics['useful_group_share']:.0%}  truncated {figure(metrics['truncated_share'], '.0%')}"
+        f"  useful {figure(metrics.get('useful_group_share'), '.0%')}"
+        f"  truncated {figure(metrics['truncated_share'], '.0%')}"
         f"  errors {metrics['episodes_failed']}  staleness {metrics['staleness_max']}"
         f"  version {metrics['policy_version']}  queue {metrics['queue_depth']}"
-        f"  gap {figure(metrics['logprob_gap'], '.2g')}  {figure(throughput([metrics]), '.0f')} tok/s"
+        f"  gap {figure(metrics['logprob_gap'], '.2g')}"
+        f"  {figure(throughput([metrics]), '.0f')} {progress.sampled_unit}/s"
         f"  {metrics['step_seconds']:.1f}s  {duration(progress.seconds_left)} left"
-    ) + (f"  {curriculum(metrics['curriculum'])}" if "curriculum" in metrics else "")
+    ) + "".join(f"  {words(metrics[key])}" for key, words in extras.items() if key in metrics)
+
+
+def workers(status: list[Json]) -> str:
+    return f"{sum(worker['state'] == 'healthy' for worker in status)} of {len(status)} workers healthy"
 
 
 def curriculum(stats: Json) -> str:

@@ -11,6 +11,7 @@ _HOMES = {
     "export": "orchestrator.export",
     "load_config": "config.loading",
     "EnvPool": "rollout.env_pool",
+    "standardize": "batches",
     "Episode": "types",
     "InputError": "errors",
     "RunError": "errors",

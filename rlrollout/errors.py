@@ -23,6 +23,10 @@ class EpisodeTooLong(RunError):
     """The learner has no memory for it."""
 
 
+class WorkerLost(RunError):
+    """A process that Ray placed has died or stalled."""
+
+
 class EpisodeError(RlrolloutError):
     """The environment broke. That costs one episode, which is counted as failed and never scored."""
 

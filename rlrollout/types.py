@@ -12,6 +12,7 @@ Status = Literal["pending", "trained", "filtered", "failed"]
 
 HELD_OUT_SEEDS = 1_000_000_000  # seeds from here up are never trained on
 LOGGED_CHARACTERS = 10_000  # of an observation
+SHARED_POLICY = "shared"
 
 
 def as_messages(content: str | list[Message]) -> list[Message]:
@@ -105,6 +106,7 @@ class Sampling:
     stream: Stream
     temperature: float
     max_new_tokens: int
+    at_random: bool = False
 
 
 MOST_ALTERNATIVES = 20
@@ -204,6 +206,27 @@ class Episode:
         return cls(**stored)
 
 
+@dataclass
+class ControlEpisode(Episode):
+    """Of a Gymnasium or PettingZoo environment. Its steps are counted, not kept."""
+
+    steps: int = 0
+    first_version: int = 0
+
+    @property
+    def policy_version(self) -> int:
+        return self.first_version
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in super().to_json().items() if key != "first_version"}
+
+
+class PolicyShape(NamedTuple):
+    observations: int
+    actions: int
+    continuous: bool
+
+
 @dataclass(slots=True)
 class Group:
     """Episodes of one task, whose rewards are compared with each other."""
@@ -212,6 +235,7 @@ class Group:
     task: Task
     episodes: list[Episode]
     task_number: int = 0  # the task's place in the curriculum
+    lost: bool = False  # with the worker that played it, which says nothing about the environment
 
     @property
     def scored(self) -> list[Episode]:

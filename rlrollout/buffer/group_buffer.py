@@ -58,10 +58,13 @@ class GroupBuffer:
         deadlines = sorted(entry.deadline for key, entry in self._entries.items() if key not in taken)
         if any(count > (deadline - version) * self._batch_size for count, deadline in enumerate(deadlines, 1)):
             return None  # a slow group needs a place in this batch
-        for key in taken:
-            del self._entries[key]
-        self.discarded = 0
+        self.remove(batch)
         return batch
+
+    def remove(self, batch: list[Group]) -> None:
+        for group in batch:
+            del self._entries[group.id]
+        self.discarded = 0
 
     def _wanted(self) -> int:
         """Past the cap, a discarded group is not replaced and the batch shrinks, though never to nothing."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from rlrollout.config.control import UNTRAINED
 from rlrollout.config.section import Count, Name, NonNegative, Positive, PositiveCount, Section
 
 
@@ -179,6 +180,30 @@ class ProxyConfig(EnvConfig):
         return self
 
 
+class GymnasiumConfig(EnvConfig):
+    targets = ("target",)
+    other_defaults = {
+        "model": {"name": UNTRAINED},
+        "learner": {"loss": "ppo", "epochs": 10, "max_grad_norm": 0.5},
+        "checkpoint": {"every": 50},
+        "eval": {"every": 50, "tasks": 20},
+    }
+
+    kind: Literal["gymnasium"] = "gymnasium"
+    name: Name | None = None
+    target: Name | None = None
+    args: dict[str, Any] = {}
+    max_steps: PositiveCount | None = None
+    pool_size: PoolSize = 8
+    success_threshold: float | None = None  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if bool(self.name) == bool(self.target):
+            raise ValueError("give either env.name, such as CartPole-v1, or env.target as file.py:function")
+        return self
+
+
 def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
@@ -190,6 +215,7 @@ ENV_KINDS: dict[str, type[EnvConfig]] = {
     "reasoning_gym": ReasoningGymConfig,
     "aws": AwsConfig,
     "proxy": ProxyConfig,
+    "gymnasium": GymnasiumConfig,
 }
 
 
@@ -205,6 +231,7 @@ AnyEnvConfig = Annotated[
     | Annotated[OpenEnvConfig, Tag("openenv")]
     | Annotated[ReasoningGymConfig, Tag("reasoning_gym")]
     | Annotated[AwsConfig, Tag("aws")]
-    | Annotated[ProxyConfig, Tag("proxy")],
+    | Annotated[ProxyConfig, Tag("proxy")]
+    | Annotated[GymnasiumConfig, Tag("gymnasium")],
     Discriminator(kind_of),
 ]

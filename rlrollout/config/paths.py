@@ -11,6 +11,7 @@ from rlrollout.config.schema import Config
 from rlrollout.errors import InputError, nearest
 
 SHIPPED = "experiments://"  # a path to a shipped file that holds wherever the package is installed
+MODEL_KEYS = ("model.name", "distill.teacher")
 
 
 def experiments_folder() -> Path:
@@ -37,31 +38,38 @@ def require_file(what: str, path: Path) -> None:
 
 
 def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:
-    def anchored(key: str, path: Any) -> Any:
-        if isinstance(path, list):
-            return [anchored(key, each) for each in path]
-        if path and path.startswith(SHIPPED):
+    def anchored(key: str, path: str) -> str:
+        if path.startswith(SHIPPED):
             return str(absolute(path.removeprefix(SHIPPED), experiments_folder()))
-        return path and str(absolute(path, folder_of(key)))
+        return _model_name(path, folder_of(key)) if key in MODEL_KEYS else str(absolute(path, folder_of(key)))
 
-    def anchored_function(key: str, name: str | None) -> str | None:
+    return map_paths(config, anchored).replace("run", dir=config.run.dir and str(absolute(config.run.dir)))
+
+
+def map_paths(config: Config, change: Callable[[str, str], str]) -> Config:
+    """Applies `change(key, path)` to every file, folder and model that the config reads."""
+
+    def changed(key: str, path: Any) -> Any:
+        return [changed(key, each) for each in path] if isinstance(path, list) else path and change(key, path)
+
+    def changed_function(key: str, name: str | None) -> str | None:
         if name is None or is_url(name):
             return name
         file, _, function = name.rpartition(":")
-        return f"{anchored(key, file)}:{function}" if file else name
+        return f"{change(key, file)}:{function}" if file else name
 
-    env, teacher = config.env, config.distill.teacher
+    env = config.env
     return (
-        config.replace("run", dir=config.run.dir and str(absolute(config.run.dir)))
-        .replace("model", name=_model_name(config.model.name, folder_of("model.name")))
-        .replace("distill", teacher=teacher and _model_name(teacher, folder_of("distill.teacher")))
-        .replace("warm_start", path=anchored("warm_start.path", config.warm_start.path))
+        config.replace("model", name=changed("model.name", config.model.name))
+        .replace("distill", teacher=changed("distill.teacher", config.distill.teacher))
+        .replace("warm_start", path=changed("warm_start.path", config.warm_start.path))
+        .replace("ray", files=changed("ray.files", config.ray.files))
         .replace(
             "env",
-            **{key: anchored(f"env.{key}", getattr(env, key)) for key in env.paths},
-            **{key: anchored_function(f"env.{key}", getattr(env, key)) for key in env.targets},
+            **{key: changed(f"env.{key}", getattr(env, key)) for key in env.paths},
+            **{key: changed_function(f"env.{key}", getattr(env, key)) for key in env.targets},
             reward=[
-                reward.model_copy(update={"name": anchored_function(f"env.reward.{index}.name", reward.name)})
+                reward.model_copy(update={"name": changed_function(f"env.reward.{index}.name", reward.name)})
                 for index, reward in enumerate(env.reward)
             ],
         )

@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlrollout.config.environments import AnyEnvConfig, DatasetConfig, ProxyConfig
+from rlrollout.config.control import CONTROL_KEYS, ControlConfig
+from rlrollout.config.environments import AnyEnvConfig, DatasetConfig, GymnasiumConfig, ProxyConfig
+from rlrollout.config.scaling import Budget, RayConfig
 from rlrollout.config.section import Count, Decay, Name, NonNegative, Positive, PositiveCount, Section, Share
 
 LossName = Literal["default", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "m2po"]
@@ -55,7 +57,7 @@ class WarmStartConfig(Section):
         return bool(self.path or self.demonstrations)
 
 
-class RolloutConfig(Section):
+class RolloutConfig(Budget):
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     groups_per_step: Annotated[int, Field(ge=1, le=65536)] = 4
     max_new_tokens: PositiveCount = 256
@@ -129,6 +131,10 @@ class EvalConfig(Section):
     samples: PositiveCount = 1
     temperature: NonNegative | None = None
 
+    def temperature_or(self, sampling: float) -> float:
+        """Greedy by default, unless there are several samples."""
+        return (sampling if self.samples > 1 else 0.0) if self.temperature is None else self.temperature
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.samples > 1 and self.temperature == 0:
@@ -146,6 +152,8 @@ class Config(Section):
     sampler: SamplerConfig = SamplerConfig()
     learner: LearnerConfig = LearnerConfig()
     distill: DistillConfig = DistillConfig()
+    control: ControlConfig = ControlConfig()
+    ray: RayConfig = RayConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
 
@@ -171,6 +179,25 @@ class Config(Section):
             raise ValueError("env.reward may be empty only with distill.teacher and eval.tasks=0")
         if isinstance(env, ProxyConfig) and env.max_queued_turns < self.rollout.groups_per_step:
             raise ValueError("env.max_queued_turns cannot be less than rollout.groups_per_step")
+        return self
+
+    @model_validator(mode="after")
+    def _check_that_keys_apply(self) -> Self:
+        rollout, ray = self.rollout, self.ray
+        if isinstance(self.env, GymnasiumConfig):
+            for name, used in CONTROL_KEYS.items():
+                for key in getattr(self, name).model_dump(exclude_defaults=True).keys() - set(used.split()):
+                    raise ValueError(f"{name}.{key} has no effect with env.kind gymnasium")
+            if self.learner.loss not in ("ppo", "cispo"):
+                raise ValueError("with env.kind gymnasium, learner.loss is ppo or cispo")
+        elif self.control != ControlConfig():
+            raise ValueError("the keys under control are for env.kind gymnasium")
+        elif rollout.round_timeout and not rollout.steps:
+            raise ValueError("rollout.round_timeout needs a budget: rollout.env_steps or rollout.agent_steps")
+        if isinstance(self.env, ProxyConfig) and (ray.enabled or rollout.steps or rollout.random_actions):
+            raise ValueError("a proxy's clients drive its sampling, so it takes no Ray, step budget or random actions")
+        if ray.shard and (self.learner.kl_coef or self.distils):
+            raise ValueError("ray.shard cannot split the second model that learner.kl_coef or distill.teacher needs")
         return self
 
     def replace(self, section: str, **values: Any) -> Self:

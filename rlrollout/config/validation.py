@@ -106,6 +106,8 @@ def _advise_on_unknown(key: str, keys: Keys) -> str:
     parent, _, name = key.rpartition(".")
     if name in _TRUNCATED_SAMPLING:
         return "Replies are sampled from the whole distribution, because cutting it off biases the gradient."
+    if key == "env.id":
+        return "Did you mean 'env.name'?"
     if name == "api_key":
         return f"A config is written to the run folder, so set the proxy's key in the variable {API_KEY_VARIABLE}."
     if parent == "env" and (kinds := [kind for kind, section in ENV_KINDS.items() if name in section.model_fields]):

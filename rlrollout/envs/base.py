@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -42,10 +43,11 @@ class Environment(ABC):
         require_room(self.pool_size(), self.least_pool_size)
 
     def pool_size(self) -> int:
-        """By default, room for every episode that may run at once."""
+        """By default, room for every episode that this worker may run at once."""
         rollout = self.config.rollout
+        at_once = (rollout.max_staleness + 1) * rollout.groups_per_step
         groups = min(
-            (rollout.max_staleness + 1) * rollout.groups_per_step, _MOST_SLOTS_BY_DEFAULT // rollout.group_size
+            math.ceil(at_once / (self.config.ray.worker_count or 1)), _MOST_SLOTS_BY_DEFAULT // rollout.group_size
         )
         return self.config.env.pool_size or max(1, groups) * rollout.group_size
 
@@ -113,6 +115,7 @@ class Environment(ABC):
                 "Success is judged on the environment's own reward, which was 0 for an episode that env.reward passed. "
                 "To judge on a function, set env.success_reward, or have step give None as its reward."
             )
+        assert env.success_threshold is not None  # only env.kind gymnasium may have none
         return (play.reward or 0.0) >= env.success_threshold
 
     async def close(self) -> None:

@@ -28,6 +28,11 @@ def import_target(key: str, target: str) -> Any:
     return getattr(module, name)
 
 
+def forget_imports() -> None:
+    """For a process that outlives a run, so that the next run sees a file's edits."""
+    _import_file.cache_clear()
+
+
 def describe_in(error: BaseException, file: str) -> str:
     """The error, with the line of the user's file that it came through."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]

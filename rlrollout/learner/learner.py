@@ -14,10 +14,11 @@ from rlrollout.learner.advantages import draw_corrections, token_advantages
 from rlrollout.learner.losses import LOSSES, Tokens, binned_kl, kl_estimate
 from rlrollout.learner.memory import MemoryPlan
 from rlrollout.learner.optimizer import MasterOptimizer, default_rate, scheduled_share
-from rlrollout.learner.packing import PackedTree, Sample, split_by_budget
+from rlrollout.learner.packing import PackedTree, Sample
 from rlrollout.learner.teacher import Lesson, Teacher
+from rlrollout.learner.team import ALONE, Team
 from rlrollout.model.device import free_bytes
-from rlrollout.model.loading import add_adapter, cast_weights, load_module, restore_weights, save_weights
+from rlrollout.model.loading import cast_weights, load_module, load_policy, restore_weights, save_weights
 from rlrollout.model.network import Network
 from rlrollout.model.source import naming
 from rlrollout.types import Episode, Group, Json
@@ -35,21 +36,30 @@ class MicroBatch:
     fresh: Tensor  # the whole context was sampled by the weights being trained
     corrections: Tensor  # for a client's temperature and top-p; `advantages` include them
     lesson: Lesson | None
+    spare: bool  # it only keeps this learner in step with the others, and counts for nothing
     old: Tensor | None = None
     reference: Tensor | None = None
 
 
 class Learner:
-    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, team: Team = ALONE) -> None:
         self.version = self._largest_pass = 0
+        self._team, self._dtype = team, dtype
         self._config, self._loss = config, LOSSES[config.learner.loss]
         model = config.model
-        module = load_module(model.name, dtype if model.lora else torch.float32).requires_grad_(True)
-        self.rate = config.learner.lr or default_rate(module.num_parameters(), model.lora is not None)
-        if model.lora:
-            add_adapter(module, model.lora, model.name, config.run.seed)
-        self.network = Network(module.to(device))
-        self.optimizer = MasterOptimizer(self.network.trainable(), dtype, config.learner)
+        module = load_policy(model, dtype if model.lora else torch.float32, config.run.seed)
+        adapter = module.num_parameters(only_trainable=True) if model.lora else 0
+        self.rate = config.learner.lr or default_rate(module.num_parameters() - adapter, model.lora is not None)
+        if team.size == 1:
+            self.network = Network(module.to(device))
+            self.optimizer = MasterOptimizer(self.network.trainable(), dtype, config.learner)
+        else:
+            from rlrollout.learner.sharding import TeamOptimizer, shard_layers
+
+            if config.ray.shard:
+                shard_layers(module, device, dtype, team)
+            self.network = Network(module.to(device))
+            self.optimizer = TeamOptimizer(self.network.trainable(), dtype, config.learner, team)
         cast_weights(module, dtype)
         self._reference = self.network.snapshot() if config.learner.kl_coef else None
         self._teacher = None
@@ -84,13 +94,15 @@ class Learner:
             return None
         self.version += 1
         gaps = torch.cat([(b.old - b.sampled)[b.fresh].abs() for b in batches if b.old is not None])
+        own = [batch for batch in batches if not batch.spare]
+        sizes = {"tokens_trained": sum(len(b.sampled) for b in own), "tokens_packed": sum(b.tree.size for b in own)}
+        gap = self._team.total({"sum": float(gaps.sum()), "count": len(gaps)})
         return {
             **{key: sum(epoch[key] for epoch in epochs) / len(epochs) for key in epochs[0]},
-            "logprob_gap": float(gaps.mean()) if len(gaps) else None,
+            "logprob_gap": gap["sum"] / gap["count"] if gap["count"] else None,
             "lr": rate,
             "updates": len(epochs),
-            "tokens_trained": sum(len(batch.sampled) for batch in batches),
-            "tokens_packed": sum(batch.tree.size for batch in batches),
+            **self._team.total({**sizes}),
         }
 
     def imitate(self, episodes: list[Episode], rate: float) -> float | None:
@@ -99,15 +111,15 @@ class Learner:
         tokens = sum(len(sample.positions) for sample in samples)
 
         def gather_gradient() -> float:
-            total, passes = 0.0, split_by_budget(samples, self.memory.budget)
+            total, passes = 0.0, self._team.passes(samples, self.memory.budget)
             self.optimizer.begin()
             for indices in passes:
-                tree = PackedTree([samples[index] for index in indices], self.network)
+                tree = PackedTree([samples[index] for index in indices or [0]], self.network)
                 with self._pass_over(tree):
-                    loss = -tree.logprobs(self.network, 1.0).sum() / tokens
+                    loss = -tree.logprobs(self.network, 1.0).sum() * bool(indices) / tokens
                 self.optimizer.backward(loss)
                 total += float(loss.detach())
-            return total
+            return sum(self._team.gather(total))
 
         total = self._within_memory(gather_gradient, samples)
         return total if math.isfinite(self.optimizer.update(rate)) else None
@@ -126,7 +138,8 @@ class Learner:
         weights = self._loss.episode_weights(lengths, rollout.max_new_tokens)
         fresh = [episode.policy_version == self.version for episode in episodes]
 
-        def micro_batch(indices: list[int]) -> MicroBatch:
+        def micro_batch(share: list[int]) -> MicroBatch:
+            indices = share or [0]
             owners = torch.repeat_interleave(self._tensor([lengths[index] for index in indices]))
             own = [episodes[index] for index in indices]
             corrections = self._tensor([each for one in own for each in draw_corrections(one, config.max_ratio)])
@@ -135,21 +148,22 @@ class Learner:
                 sampled=self._tensor([logprob for index in indices for logprob in samples[index].logprobs]),
                 advantages=self._tensor([gain for index in indices for gain in gains[index]]) * corrections,
                 episodes=owners,
-                weights=self._tensor(weights)[indices][owners],
-                fresh=self._tensor(fresh)[indices][owners],
+                weights=self._tensor(weights)[indices][owners] * bool(share),
+                fresh=self._tensor(fresh)[indices][owners] & bool(share),
                 corrections=corrections,
-                lesson=self._teacher.teach(own) if self._teacher else None,
+                lesson=self._teacher.teach(own) if self._teacher and share else None,
+                spare=not share,
             )
 
-        return [micro_batch(indices) for indices in split_by_budget(samples, self.memory.budget)]
+        return [micro_batch(indices) for indices in self._team.passes(samples, self.memory.budget)]
 
     def backward(self, batches: list[MicroBatch]) -> dict[str, float]:
         """Leaves the whole batch's gradient with the optimiser."""
         self.optimizer.begin()
         config = self._config.learner
         limits = self._loss.limits(config)
-        totals = dict.fromkeys(["loss", "kl"] if self._reference else ["loss"], 0.0)
-        temperature, taught = self._config.rollout.temperature, []
+        sums = dict.fromkeys(["loss", "kl", "tokens", "teacher_kl", "taught"], 0.0)
+        temperature = self._config.rollout.temperature
         for batch, mask in zip(batches, self._batch_masks(batches), strict=True):
             if self._reference and batch.reference is None:
                 batch.reference = self._score(batch.tree, self._reference)
@@ -161,18 +175,23 @@ class Learner:
             if batch.old is None:
                 batch.old = logprobs.detach()
             gain, added, teacher_kl = self._distil(batch, others) if batch.lesson else (0.0, 0.0, batch.old[:0])
-            taught.append(teacher_kl)
+            sums["teacher_kl"] += float(teacher_kl.sum())
+            sums["taught"] += len(teacher_kl)
             tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages + gain, batch.episodes)
             objective = self._loss.objective(tokens, limits) * mask + added
             if batch.reference is not None:
                 kl = kl_estimate(logprobs, batch.reference)
                 objective = objective - config.kl_coef * kl
-                totals["kl"] += float(kl.detach().sum()) / sum(len(each.sampled) for each in batches)
+                if not batch.spare:
+                    sums["kl"] += float(kl.detach().sum())
+                    sums["tokens"] += len(kl)
             loss = -(objective * batch.weights).sum()
             self.optimizer.backward(loss)
-            totals["loss"] += float(loss.detach())
-        if len(teacher_kl := torch.cat(taught)):
-            totals |= {"teacher_kl": float(teacher_kl.mean()), "tokens_taught": len(teacher_kl)}
+            sums["loss"] += float(loss.detach())
+        sums = self._team.total(sums)
+        totals = {"loss": sums["loss"]} | ({"kl": sums["kl"] / sums["tokens"]} if self._reference else {})
+        if sums["taught"]:
+            totals |= {"teacher_kl": sums["teacher_kl"] / sums["taught"], "tokens_taught": sums["taught"]}
         return totals
 
     def gap(self, episode: Episode) -> float:
@@ -181,15 +200,25 @@ class Learner:
         logprobs = self._score(PackedTree([sample], self.network), self.network)
         return float((logprobs - self._tensor(sample.logprobs)).abs().mean())
 
+    def weights(self) -> dict[str, Tensor]:
+        """What a sampler needs. In a team, the first learner's are whole."""
+        return {name: weight.to(self._dtype) for name, weight in self._whole_masters().items()}
+
     def save(self, folder: Path) -> None:
-        save_weights(self.network.module, self.optimizer.masters, folder)
-        self.optimizer.save(folder)
+        """The same files from any number of learners. The first writes them."""
+        masters, writes = self._whole_masters(), self._team.rank == 0
+        if writes:
+            save_weights(self.network.module, masters, folder)
+        self.optimizer.save(folder if writes else None)
 
     def restore(self, folder: Path, version: int) -> None:
-        restore_weights(self.optimizer.masters, folder)
+        restore_weights(self.optimizer.masters, folder, self.optimizer.part)
         self.optimizer.refresh_working_copies()
         self.optimizer.restore(folder)
         self.version = version
+
+    def _whole_masters(self) -> dict[str, Tensor]:
+        return {name: self.optimizer.whole(name, master) for name, master in self.optimizer.masters.items()}
 
     @contextmanager
     def _pass_over(self, tree: PackedTree) -> Iterator[None]:
@@ -201,7 +230,9 @@ class Learner:
             self.network.recompute_layers(False)
 
     def _within_memory[Result](self, gather_gradient: Callable[[], Result], samples: list[Sample]) -> Result:
-        """Starts again with smaller passes whenever memory runs out."""
+        """Starts again with smaller passes whenever memory runs out. One of a team cannot, as the others go on."""
+        if self._team.size > 1:
+            return gather_gradient()
         longest = max(len(sample.inputs) for sample in samples)
         while True:
             self._largest_pass = 0
@@ -225,9 +256,12 @@ class Learner:
             return [1.0] * len(batches)
         # The mask ranks the tokens of the whole batch, which takes a forward pass of its own.
         log_ratios = torch.cat([self._score(batch.tree, self.network) - batch.sampled for batch in batches])
-        gains = torch.cat([batch.advantages for batch in batches])
+        gains = torch.cat([batch.advantages * (not batch.spare) for batch in batches])
+        shares = self._team.gather(torch.stack([log_ratios, gains]).cpu())
+        log_ratios, gains = torch.cat(shares, 1).to(self.network.device)
         mask = self._loss.batch_mask(log_ratios, gains, self._config.learner.m2_budget)
-        return list(mask.split([len(batch.sampled) for batch in batches]))
+        own = mask.split([share.shape[1] for share in shares])[self._team.rank]
+        return list(own.split([len(batch.sampled) for batch in batches]))
 
     @torch.no_grad()
     def _score(self, tree: PackedTree, network: Network) -> Tensor:

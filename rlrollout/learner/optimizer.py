@@ -96,7 +96,7 @@ class MasterOptimizer:
         steps = [self._state[name]["step"] for name in gradients]
         self.begin()  # from here only its pieces hold a gradient, so each is freed once it is applied
         norms = [torch.linalg.vector_norm(piece.gradient, dtype=torch.float32) for piece in pieces]
-        norm = float(torch.linalg.vector_norm(torch.stack(norms)))
+        norm = self._norm_of_all(float(torch.linalg.vector_norm(torch.stack(norms))))
         if math.isfinite(norm):
             # A few pieces at a time, so that the whole gradient never exists in float32.
             while pieces:
@@ -117,14 +117,26 @@ class MasterOptimizer:
         for name, weight in self._weights.items():
             weight.data.copy_(self.masters[name])
 
-    def save(self, folder: Path) -> None:
-        tensors = {f"{name}/{key}": value for name, state in self._state.items() for key, value in state.items()}
-        save_file(tensors, folder / _STATE_FILE)
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        """From this learner's part of a weight, or of its state. Learners that shard call this together."""
+        return tensor
+
+    def part(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def save(self, folder: Path | None) -> None:
+        entries = ((name, key, value) for name, state in self._state.items() for key, value in state.items())
+        tensors = {f"{name}/{key}": self.whole(name, value) for name, key, value in entries}
+        if folder:
+            save_file(tensors, folder / _STATE_FILE)
 
     def restore(self, folder: Path) -> None:
         for entry, value in load_file(folder / _STATE_FILE).items():
             name, _, key = entry.partition("/")
-            self._state[name][key].copy_(value)
+            self._state[name][key].copy_(self.part(name, value))
+
+    def _norm_of_all(self, norm: float) -> float:
+        return norm
 
     def _kept_buffer(self, name: str, dtype: torch.dtype) -> Tensor:
         if (name, dtype) not in self._kept:

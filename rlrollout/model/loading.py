@@ -1,7 +1,7 @@
 """Reads and writes model weights, whole or as a LoRA adapter."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from rlrollout.config.schema import LoraConfig
+from rlrollout.config.schema import LoraConfig, ModelConfig
 from rlrollout.errors import InputError, describe, suggest
 from rlrollout.model.source import adapter_base
 
@@ -45,10 +45,19 @@ def load_module(name: str, dtype: torch.dtype, *, merge: bool = True) -> Any:
     return cast_weights(adapted.merge_and_unload() if merge else adapted.get_base_model(), dtype)
 
 
+def load_policy(config: ModelConfig, dtype: torch.dtype, seed: int) -> Any:
+    """The model as it is trained: only the weights that training changes require a gradient."""
+    module = load_module(config.name, dtype).requires_grad_(True)
+    if config.lora:
+        add_adapter(module, config.lora, config.name, seed)
+    return module
+
+
 def cast_weights(module: Any, dtype: torch.dtype) -> Any:
     """Unlike `module.to`, leaves buffers alone: rotary frequencies need all their bits."""
     for weight in module.parameters():
-        weight.data = weight.data.to(dtype)
+        if type(weight) is torch.nn.Parameter:  # FSDP casts a sharded one itself
+            weight.data = weight.data.to(dtype)
     return module
 
 
@@ -104,10 +113,10 @@ def _write_generation_settings(settings: Any, folder: Path) -> None:
     settings.to_json_file(folder / "generation_config.json")
 
 
-def restore_weights(weights: dict[str, Tensor], folder: Path) -> None:
+def restore_weights(weights: dict[str, Tensor], folder: Path, part: Callable[[str, Tensor], Tensor]) -> None:
     stored = load_file(_file(weights, folder))
     for name, tensor in weights.items():
-        tensor.data.copy_(stored[_stored_name(name)])
+        tensor.data.copy_(part(name, stored[_stored_name(name)]))
 
 
 def _is_adapter(weights: dict[str, Tensor]) -> bool:

@@ -154,11 +154,14 @@ class Collector:
     def _start(self, group: Group) -> None:
         if not self._playing and self._sampler_seconds:
             self._stretch_began = time.monotonic(), self._sampler_seconds()
-        self._buffer.admit(group, self._sampler_version)
-        self._counts["started"] += len(group.episodes)
-        task = asyncio.ensure_future(self._play(group))
+        task = asyncio.ensure_future(self._play(self._enter(group)))
         task.add_done_callback(self._collect)
         self._playing[group.id] = group, task
+
+    def _enter(self, group: Group) -> Group:
+        self._buffer.admit(group, self._sampler_version)
+        self._counts["started"] += len(group.episodes)
+        return group
 
     def _collect(self, ended: asyncio.Task[None]) -> None:
         if ended.cancelled():
@@ -188,9 +191,12 @@ class Collector:
         if useful:
             self._buffer.finish(group)
         else:
-            group.settle("filtered", "equal rewards" if len(group.scored) > 1 else "no other member was scored")
-            self._buffer.discard(group)
-            self._count(group)
+            self._filter(group, "equal rewards" if len(group.scored) > 1 else "no other member was scored")
+
+    def _filter(self, group: Group, reason: str) -> None:
+        group.settle("filtered", reason)
+        self._buffer.discard(group)
+        self._count(group)
 
     def _count(self, group: Group) -> None:
         self._counts.update(episode.status for episode in group.episodes)

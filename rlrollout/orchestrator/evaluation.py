@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rlrollout.config.loading import load_config
 from rlrollout.config.paths import absolute
+from rlrollout.config.scaling import RayConfig
 from rlrollout.config.schema import Config
 from rlrollout.envs.slots import all_or_none
 from rlrollout.envs.tasks import prompt_key
-from rlrollout.errors import InputError
+from rlrollout.errors import InputError, require_extra
 from rlrollout.model.source import check_model
 from rlrollout.orchestrator.plan import with_model_checkpoint
 from rlrollout.orchestrator.progress import Progress
@@ -23,24 +23,21 @@ from rlrollout.store.discovery import RUNS, find_checkpoint, runs_newest_first
 from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Group, Json, Sampling, Stream, Task
 
-if TYPE_CHECKING:
-    from rlrollout.rollout.worker import RolloutWorker
-
 logger = logging.getLogger(__name__)
 
 
-async def play_held_out(config: Config, worker: "RolloutWorker", tasks: list[Task], progress: Progress) -> list[Group]:
-    settings = config.eval
-    default_temperature = config.rollout.temperature if settings.samples > 1 else 0.0
-    temperature = default_temperature if settings.temperature is None else settings.temperature
-    sampling = Sampling(Stream.EVALUATION, temperature, config.rollout.max_new_tokens)
+async def play_held_out(
+    config: Config, play: Callable[[Group, Sampling], Awaitable[None]], tasks: list[Task], progress: Progress
+) -> list[Group]:
+    settings, rollout = config.eval, config.rollout
+    sampling = Sampling(Stream.EVALUATION, settings.temperature_or(rollout.temperature), rollout.max_new_tokens)
     chosen = tasks[: settings.tasks] + [task for task in tasks[settings.tasks :] if task.apart]
     groups = [Group.of(index, task, settings.samples) for index, task in enumerate(chosen)]
     waiting = iter(groups)
 
     async def play_some() -> None:
         for group in waiting:
-            await worker.play(group, sampling)
+            await play(group, sampling)
             progress.done += len(group.episodes)
 
     progress.begin("evaluating", len(groups) * settings.samples)
@@ -79,19 +76,39 @@ def find_target(name: str | Path | None, overrides: Sequence[str]) -> Target:
 async def evaluate_target(target: Target, against: Target | None, progress: Progress) -> Json:
     """`against` gives only its model: both play the tasks of `target`, under its settings."""
     config, targets = target.config, [target, *filter(None, [against])]
+    if len({each.config.env.kind == "gymnasium" for each in targets}) > 1:
+        raise InputError("--against: a language model and a Gymnasium policy cannot play the same tasks.")
     if config.env.kind == "proxy" and not config.env.eval_path:
         raise InputError("A proxy has no tasks of its own. Add env.eval_path=FILE env.reward=REWARD to the command.")
     if not config.eval.tasks:
         raise InputError(
             "eval.tasks is 0, so nothing is held out. Add eval.tasks=64 env.eval_path=FILE to the command."
         )
+    score = _score_networks if config.env.kind == "gymnasium" else _score_models
+    played = await score(config.model_copy(update={"ray": RayConfig()}), targets, progress)
+    results = [
+        {"target": each.name, "step": each.step, **summarise(groups)}
+        for each, groups in zip(targets, played, strict=True)
+    ]
+    return results[0] | ({"against": results[1] | compare(*played)} if against else {})
+
+
+async def _score_networks(config: Config, targets: list[Target], progress: Progress) -> list[list[Group]]:
+    require_extra("gymnasium", "gymnasium")
+    from rlrollout.orchestrator.control import score_control
+
+    own_keys = ({"model": each.config.model, "control": each.config.control} for each in targets)
+    return [await score_control(config.model_copy(update=keys), progress) for keys in own_keys]
+
+
+async def _score_models(config: Config, targets: list[Target], progress: Progress) -> list[list[Group]]:
     async with AsyncExitStack() as stack:
         environment, task_sets = await check_environment(config, stack)
         for each in targets:
             await asyncio.to_thread(check_model, each.config.model.name)
         await open_slots(environment, task_sets, progress)
         tasks = task_sets.held_out if config.env.eval_path else _never_trained(task_sets.held_out, targets)
-        environment.trainer_state.global_step = target.step
+        environment.trainer_state.global_step = targets[0].step
         played = []
         for each in targets:
             own = config.model_copy(update={"model": each.config.model})
@@ -102,13 +119,9 @@ async def evaluate_target(target: Target, against: Target | None, progress: Prog
             async with AsyncExitStack() as model_stack:
                 worker = RolloutWorker(own, environment, chat, await place_sampler(own, chat, each.step, model_stack))
                 progress.model_ready = True
-                played.append(await play_held_out(own, worker, tasks, progress))
+                played.append(await play_held_out(own, worker.play, tasks, progress))
                 del worker
-    results = [
-        {"target": each.name, "step": each.step, **summarise(groups)}
-        for each, groups in zip(targets, played, strict=True)
-    ]
-    return results[0] | ({"against": results[1] | compare(*played)} if against else {})
+    return played
 
 
 def _never_trained(tasks: list[Task], targets: list[Target]) -> list[Task]:

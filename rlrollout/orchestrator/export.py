@@ -18,6 +18,8 @@ def export(run: str | Path, out: str | Path, *, dtype: Literal["float32", "bfloa
     found = find_checkpoint(source)
     if found is None:
         raise InputError(f"'{run}' is neither a run nor one of its checkpoints.")
+    if found[1].state()["config"]["env"]["kind"] == "gymnasium":
+        raise InputError(f"'{run}' holds no language model. Its networks are in '{found[1].path}', as safetensors.")
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"'{out}' exists already. Name a new or empty folder.")
     try:

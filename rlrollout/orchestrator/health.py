@@ -37,6 +37,8 @@ class Health:
         return len(self._streak) >= rollout.max_fruitless_groups or self._failed_in_a_row >= rollout.max_failed_groups
 
     def observe_group(self, group: Group, useful: bool) -> None:
+        if group.lost:
+            return
         if useful:
             self._streak.clear()
         else:
@@ -53,6 +55,12 @@ class Health:
             if reason and reason not in self._failure_reasons and len(self._failure_reasons) < _MAX_FAILURE_WARNINGS:
                 self._failure_reasons.add(reason)
                 logger.warning(f"An episode of {group.task.id} failed. {reason}")
+
+    def observe_shortfall(self, shortfall: str | None) -> None:
+        if shortfall:
+            self._warn_once(
+                "shortfall", f"{shortfall} The step trains on those. To wait longer, raise rollout.deadline."
+            )
 
     def observe_update(self, applied: bool) -> None:
         self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate, Protocol
 
 import torch
 
@@ -13,10 +15,12 @@ from rlrollout.config.environments import ProxyConfig
 from rlrollout.config.schema import Config
 from rlrollout.errors import RunError
 from rlrollout.learner.learner import Learner
+from rlrollout.learner.team import ALONE, Team
 from rlrollout.model.chat import Chat
 from rlrollout.model.device import choose_device, choose_dtype
-from rlrollout.model.loading import load_module
+from rlrollout.model.loading import cast_weights, load_module, load_policy
 from rlrollout.model.network import Network
+from rlrollout.model.portable import to_arrays
 from rlrollout.sampler.engine import Engine
 from rlrollout.sampler.local import LocalSampler
 from rlrollout.store.checkpoints import Checkpoint
@@ -33,35 +37,69 @@ async def _run_on[Result](thread: ThreadPoolExecutor, function: Callable[..., Re
         ) from None
 
 
+class Learners(Protocol):
+    """One learner in this process, or several on Ray."""
+
+    rate: float
+
+    @property
+    def version(self) -> int: ...
+
+    async def call[**P, R](
+        self, method: Callable[Concatenate[Learner, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+
+    async def weights(self) -> Any:
+        """Good until the next step."""
+
+    def save(self, folder: Path) -> None:
+        """Blocks."""
+
+
+class LocalLearner:
+    def __init__(self, learner: Learner, thread: ThreadPoolExecutor, weights_travel: bool) -> None:
+        self.learner, self.thread, self.rate = learner, thread, learner.rate
+        self._weights_travel = weights_travel
+
+    @property
+    def version(self) -> int:
+        return self.learner.version
+
+    async def call[**P, R](
+        self, method: Callable[Concatenate[Learner, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        return await _run_on(self.thread, partial(method, self.learner, *args, **kwargs))
+
+    async def weights(self) -> Any:
+        weights = self.learner.network.trainable()
+        return await _run_on(self.thread, to_arrays, weights) if self._weights_travel else weights
+
+    def save(self, folder: Path) -> None:
+        self.learner.save(folder)
+
+
 @dataclass
 class Placement:
-    learner: Learner
+    learners: LocalLearner
     sampler: LocalSampler
     overlapped: bool  # the two can run at once
-    _learner_thread: ThreadPoolExecutor
     judge: LocalSampler | None = None  # the starting model, for a proxy that judges with it
 
-    async def on_learner[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await _run_on(self._learner_thread, function, *arguments)
+    async def train_and_publish(self, batch: list[Group]) -> Json | None:
+        """Where the two take turns, the step borrows the sampler's memory, and leaves it with the new weights."""
+        engine = self.sampler.engine
 
-    async def train(self, batch: list[Group], will_publish: bool) -> Json | None:
-        learner, engine = self.learner, self.sampler.engine
-
-        def in_the_samplers_memory() -> Json | None:
+        def in_the_samplers_memory(learner: Learner) -> Json | None:
             weights = learner.network.trainable()
             engine.release_weights(weights)
             try:
                 return learner.train(batch)
-            finally:
+            finally:  # if the step fails, these are the weights that it had
                 engine.load_weights(weights, learner.version)
 
-        # On one thread the sampler rests meanwhile. If the step fails, it gets back the weights that it had.
-        if will_publish and not self.overlapped and engine.version == learner.version:
-            return await self.on_learner(in_the_samplers_memory)
-        return await self.on_learner(learner.train, batch)
-
-    async def publish(self) -> None:
-        await self.sampler.load_weights(self.learner.network.trainable(), self.learner.version)
+        if not self.overlapped and engine.version == self.learners.version:
+            return await self.learners.call(in_the_samplers_memory)
+        return await self.learners.call(Learner.train, batch)
 
 
 class _FreshThreads(ThreadPoolExecutor):
@@ -95,22 +133,57 @@ async def _start_sampler(
     return sampler
 
 
-async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack) -> Placement:
-    serves, judge = isinstance(config.env, ProxyConfig), None
+def checkpoints_to_restore(config: Config, checkpoint: Checkpoint | None) -> list[Checkpoint]:
+    """After a warm start, KL is measured from the first checkpoint, so that comes first."""
+    if checkpoint is None:
+        return []
+    first = Checkpoint.at(checkpoint.path.with_name("step-000000")) if config.learner.kl_coef else None
+    return [*filter(None, [first]), checkpoint]
+
+
+async def _new_learner(config: Config, stack: AsyncExitStack, team: Team = ALONE) -> LocalLearner:
     device = await asyncio.to_thread(choose_device, config.model)
-    thread = _thread("learner", stack, fresh=serves and device.type == "cpu")
-    learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device)))
+    thread = _thread("learner", stack, fresh=isinstance(config.env, ProxyConfig) and device.type == "cpu")
+    learner = await _run_on(thread, lambda: Learner(config, device, choose_dtype(config.model, device), team))
+    return LocalLearner(learner, thread, config.ray.enabled)
+
+
+async def _restore(config: Config, learners: LocalLearner, checkpoint: Checkpoint | None) -> None:
+    for number, each in enumerate(checkpoints_to_restore(config, checkpoint)):
+        if number:
+            await learners.call(Learner.start_afresh)
+        await learners.call(Learner.restore, each.path, each.step)
+
+
+async def place_learner(
+    config: Config, checkpoint: Checkpoint | None, stack: AsyncExitStack, team: Team = ALONE
+) -> LocalLearner:
+    await _restore(config, learners := await _new_learner(config, stack, team), checkpoint)
+    return learners
+
+
+async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack) -> Placement:
+    learners, judge = await _new_learner(config, stack), None
+    network, thread = learners.learner.network, learners.thread
     if isinstance(config.env, ProxyConfig) and config.env.judge == "local":
-        judge = await _start_sampler(config, chat, learner.network.snapshot, 0, thread, stack)
-    if checkpoint and config.learner.kl_coef and (first := Checkpoint.at(checkpoint.path.with_name("step-000000"))):
-        await _run_on(thread, learner.restore, first.path, 0)  # after a warm start, KL is measured from there
-        await _run_on(thread, learner.start_afresh)
-    if checkpoint:
-        await _run_on(thread, learner.restore, checkpoint.path, checkpoint.step)
+        judge = await _start_sampler(config, chat, network.snapshot, 0, thread, stack)
+    await _restore(config, learners, checkpoint)
     # On a CPU the two take turns with all the cores, which beats fighting over them. But clients cannot wait.
-    sampler_thread = thread if device.type == "cpu" and not serves else _thread("sampler", stack)
-    sampler = await _start_sampler(config, chat, learner.network.snapshot, learner.version, sampler_thread, stack)
-    return Placement(learner, sampler, sampler_thread is not thread, thread, judge)
+    take_turns = network.device.type == "cpu" and not isinstance(config.env, ProxyConfig)
+    sampler_thread = thread if take_turns else _thread("sampler", stack)
+    sampler = await _start_sampler(config, chat, network.snapshot, learners.version, sampler_thread, stack)
+    return Placement(learners, sampler, not take_turns, judge)
+
+
+async def place_policy_sampler(config: Config, chat: Chat, stack: AsyncExitStack) -> LocalSampler:
+    """For a learner that is elsewhere, and sends its weights."""
+
+    def network() -> Network:
+        dtype = choose_dtype(config.model, device := choose_device(config.model))
+        module = cast_weights(load_policy(config.model, dtype, config.run.seed), dtype)
+        return Network(module.requires_grad_(False).to(device))
+
+    return await _start_sampler(config, chat, network, 0, _thread("sampler", stack), stack)
 
 
 async def place_sampler(config: Config, chat: Chat, version: int, stack: AsyncExitStack) -> LocalSampler:

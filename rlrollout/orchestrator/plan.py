@@ -16,7 +16,7 @@ from rlrollout.types import Json
 
 logger = logging.getLogger(__name__)
 
-_FIXED_KEYS = ("model.name", "model.lora", "run.seed", "env.kind")
+_FIXED_KEYS = ("model.name", "model.lora", "run.seed", "env.kind", "control.hidden", "control.policies")
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Plan:
         if state["tasks"] != fingerprint:
             raise InputError(
                 f"Cannot resume '{self.folder.path}': the training tasks have changed "
-                "(env.path, env.eval_path, env.system, env.holdout or eval.tasks=0). "
+                "(env.name, env.path, env.eval_path, env.system, env.holdout or eval.tasks=0). "
                 "Change them back, or start a new run with model.name set to this one."
             )
         changes.pop("run.dir", None)

@@ -18,6 +18,9 @@ class Progress:
     folder: Path | None = None
     url: str | None = None  # a proxy's base URL, once it is listening
     serving: Callable[[], Json] | None = None  # and its status
+    workers: Callable[[], list[Json]] = list  # the status of those that Ray has placed
+    waiting_for: str = "rollouts"  # between steps
+    sampled_unit: str = "tok"
     step: int = 0
     steps: int = 0
     policy_version: int = 0

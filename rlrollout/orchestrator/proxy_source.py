@@ -41,11 +41,12 @@ class ProxySource:
         assert isinstance(config.env, ProxyConfig)
         self._config, self._env, self._parts, self._chat, self._placement = config, config.env, parts, chat, placement
         self._health, self._progress, self._log = health, progress, ConversationLog(folder)
-        self._ledger = Ledger(self._log, config.env.record, placement.learner.version)
+        self._ledger = Ledger(self._log, config.env.record, placement.learners.version)
         judge, self._earlier_turns_usable = parts.judge, True
         if placement.judge:
             judge = LocalJudge(config.env, chat, placement.judge, self._longest(placement.judge), config.run.seed)
         self._turns = Turns(config, chat, judge, self._ledger, self._observe)
+        progress.waiting_for = "feedback"
         self._log.on_failure = self._turns.fail
         self._server: Server | None = None
         self._client: asyncio.Task[None] | None = None

@@ -5,25 +5,25 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from rlrollout.config.environments import ProxyConfig
 from rlrollout.config.loading import ConfigSource
+from rlrollout.config.scaling import Budget
 from rlrollout.config.schema import Config
+from rlrollout.config.validation import validate_section
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError, RunError
-from rlrollout.model.source import check_model, naming
 from rlrollout.orchestrator.background import Background
 from rlrollout.orchestrator.evaluation import evaluate_target, find_target
+from rlrollout.orchestrator.loading import check_plan, load_trainee
+from rlrollout.orchestrator.orchestrator import Orchestrator
 from rlrollout.orchestrator.plan import make_plan
 from rlrollout.orchestrator.progress import Progress
-from rlrollout.orchestrator.proxy_parts import check_proxy
-from rlrollout.orchestrator.startup import check_training, load_chat, open_slots
-from rlrollout.store.checkpoints import Checkpoint
-from rlrollout.types import Episode, Group, Json, Sampling, Stream
+from rlrollout.types import Episode, Json
 
 if TYPE_CHECKING:
-    from rlrollout.orchestrator.orchestrator import Orchestrator
+    from rlrollout.batches import Sampled
+    from rlrollout.orchestrator.language import LanguageTrainee
 
 Row = str | Mapping[str, Any]
 
@@ -44,10 +44,9 @@ class Run:
         self._callbacks: list[Callable[[int], object]] = []
         self._background = Background()
         self._stack = AsyncExitStack()
-        self._stop, self._adding = asyncio.Event(), asyncio.Lock()
-        self._loading: asyncio.Task[Orchestrator] | None = None
+        self._stop, self._adding, self._sampling = asyncio.Event(), asyncio.Lock(), asyncio.Lock()
+        self._loading: asyncio.Task[Orchestrator[Any]] | None = None
         self._outcome: Future[Json] | None = None
-        self._requested_groups = 0
         self._outcome_seen = False
 
     @property
@@ -64,7 +63,8 @@ class Run:
 
     def check(self) -> Config:
         """Makes every check that needs neither the model nor the network, and writes nothing."""
-        return self._call(self._check())
+        self._call(check_plan(self._plan))
+        return self.config
 
     def start(self) -> Self:
         if self._outcome is None:
@@ -98,6 +98,17 @@ class Run:
             raise InputError("rollout needs samples of 1 or more, and a temperature of 0 or more.")
         return self._call(self._rollout(_listed(prompts), samples, temperature))
 
+    def sample(self, **budget: Any) -> "Sampled":
+        """Steps from all workers, in rounds, with the current weights. They are not trained on.
+
+        The keywords are `env_steps` or `agent_steps`, `round_timeout`, `deadline` and `random_actions`. The keys of
+        those names under `rollout` are their defaults.
+        """
+        defaults = self.config.rollout.model_dump(include=set(Budget.model_fields))
+        if budget.keys() & {"env_steps", "agent_steps"}:
+            defaults |= {"env_steps": None, "agent_steps": None}
+        return self._call(self._sample(validate_section("sample", Budget, defaults | budget)))
+
     def close(self) -> None:
         """Stops the run if it is going, waits for its save, and frees the model."""
         if self._background.loop.is_closed():
@@ -125,49 +136,21 @@ class Run:
     def _call[Result](self, work: Coroutine[Any, Any, Result]) -> Result:
         return self._submit(work).result()
 
-    async def _check(self) -> Config:
-        async with AsyncExitStack() as stack:
-            _, tasks, _, _ = await check_training(self.config, stack)
-            if isinstance(self.config.env, ProxyConfig):
-                await check_proxy(self.config.env, stack)
-        check_model(self.config.model.name, download=False)
-        if teacher := self.config.distill.teacher:
-            with naming("distill.teacher"):
-                check_model(teacher, download=False)
-        self._plan.resume_point(tasks.fingerprint())
-        return self.config
-
-    async def _orchestrator(self) -> "Orchestrator":
+    async def _orchestrator(self) -> Orchestrator[Any]:
         self._loading = self._loading or asyncio.create_task(self._load())
         await asyncio.wait([loading := self._loading])  # a caller that is cancelled leaves it running
         return loading.result()
 
-    async def _load(self) -> "Orchestrator":
-        plan, stack = self._plan, self._stack
-        if plan.folder.exists():
-            plan.claim_folder()
-        for name in filter(None, [plan.config.model.name, plan.config.distill.teacher]):
-            if base := Checkpoint.at(Path(name)):
-                base.pin()  # this run needs it for every resume, and its adapters for ever
-        stack.callback(lambda: plan.folder.release())
-        environment, tasks, curriculum, transcripts = await check_training(plan.config, stack)
-        fingerprint = await asyncio.to_thread(tasks.fingerprint)
-        resumed = plan.resume_point(fingerprint)
-        proxy = None
-        if isinstance(plan.config.env, ProxyConfig):
-            proxy = await check_proxy(plan.config.env, stack)
-            proxy.reserve_port(plan.config.env, stack)
-        await open_slots(environment, tasks, self.progress)
-        chat = await load_chat(plan.config, environment, tasks.train + tasks.held_out, self.progress, training=True)
-        from rlrollout.orchestrator.orchestrator import Orchestrator, Parts
-        from rlrollout.orchestrator.placement import place_training
-
-        placement = await place_training(plan.config, chat, resumed.checkpoint if resumed else None, stack)
-        plan.claim_folder()
-        parts = Parts(environment, tasks, curriculum, transcripts, fingerprint, chat, placement, proxy)
-        orchestrator = Orchestrator(plan, parts, self.progress, self._stop, self._callbacks)
+    async def _load(self) -> Orchestrator[Any]:
+        trainee, resumed = await load_trainee(self._plan, self.progress, self._stack)
+        orchestrator = Orchestrator(self._plan, trainee, self.progress, self._stop, self._callbacks)
         await orchestrator.begin(resumed)
         return orchestrator
+
+    async def _language_model(self) -> "LanguageTrainee":
+        if self.config.env.kind == "gymnasium":
+            raise InputError("env.kind gymnasium takes no prompts or tasks. For its steps, use sample.")
+        return cast("LanguageTrainee", (await self._orchestrator()).trainee)
 
     async def _train(self) -> Json:
         try:
@@ -182,41 +165,21 @@ class Run:
         self._loading = None
 
     async def _add_tasks(self, rows: list[Row]) -> None:
-        orchestrator = await self._orchestrator()
-        from rlrollout.rollout.prompts import check_prompts
-
-        parts, curriculum = orchestrator.parts, orchestrator.parts.curriculum
-        if parts.proxy:
-            raise InputError("A proxy learns from its clients' conversations, and takes no tasks.")
+        trainee = await self._language_model()
         async with self._adding:
-            tasks = parts.environment.make_tasks("added task", rows, len(curriculum.added) + 1)
-            held_out = await asyncio.to_thread(lambda: set(map(prompt_key, parts.tasks.held_out)))
-            if leaked := next((task for task in tasks if prompt_key(task) in held_out), None):
-                raise InputError(f"{leaked.id}: its prompt is held out for evaluation, so it cannot be trained on.")
-            await parts.environment.check_tasks(tasks)
-            await asyncio.to_thread(check_prompts, parts.chat, tasks)
+            tasks = await trainee.check_new_tasks(rows)
             if self.done:
                 raise RunError("The run has ended, so it takes no more tasks.")
-            curriculum.add(tasks)
-            orchestrator.folder.add_prompt_keys(map(prompt_key, tasks))
+            trainee.add_tasks(tasks)
+            self._plan.folder.add_prompt_keys(map(prompt_key, tasks))
 
     async def _rollout(self, rows: list[Row], samples: int, temperature: float | None) -> list[Episode]:
-        orchestrator = await self._orchestrator()
-        worker, environment, rollout = orchestrator.worker, orchestrator.parts.environment, self.config.rollout
-        tasks, scored = environment.make_tasks("prompt", rows), [isinstance(row, Mapping) for row in rows]
-        await environment.check_tasks([task for task, is_row in zip(tasks, scored, strict=True) if is_row])
-        groups = [Group.of(self._requested_groups + index, task, samples) for index, task in enumerate(tasks)]
-        self._requested_groups += len(groups)
-        sampling = Sampling(
-            Stream.REQUESTED, rollout.temperature if temperature is None else temperature, rollout.max_new_tokens
-        )
-        await asyncio.gather(
-            *(
-                (worker.play if is_row else worker.reply)(group, sampling)
-                for group, is_row in zip(groups, scored, strict=True)
-            )
-        )
-        return [episode for group in groups for episode in group.episodes]
+        return await (await self._language_model()).rollout(rows, samples, temperature)
+
+    async def _sample(self, budget: Budget) -> "Sampled":
+        trainee = (await self._orchestrator()).trainee
+        async with self._sampling:
+            return await trainee.sample(budget)
 
 
 def _listed(rows: Iterable[Row]) -> list[Row]:

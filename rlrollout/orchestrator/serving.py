@@ -20,6 +20,8 @@ async def serve_environment(
     config = load_config(source, overrides, needs_model=False)
     if config.env.kind == "proxy":
         raise InputError("env.kind: a proxy has no environment to serve. Start it with rlrollout train.")
+    if config.env.kind == "gymnasium":
+        raise InputError("env.kind: serve-env serves environments that speak text, and gymnasium's do not.")
     if any(reward.name == TOKEN_MATCH for reward in config.env.reward):
         raise InputError(f"env.reward: {TOKEN_MATCH} needs token ids, and a server's clients send only text.")
     async with AsyncExitStack() as stack:

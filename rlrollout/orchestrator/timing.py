@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from statistics import fmean
 
 from rlrollout.config.schema import Config
 from rlrollout.types import Json
@@ -13,7 +14,7 @@ class Timing:
     def __init__(self) -> None:
         self.step: Counter[str] = Counter()
         self._totals: Counter[str] = Counter()
-        self._groups = self._useful_groups = 0
+        self._groups_a_useful_one: list[float] = []
         self._last = time.monotonic()
 
     def restart(self) -> None:
@@ -22,12 +23,12 @@ class Timing:
     def add(self, part: str, seconds: float) -> None:
         self.step[part] += seconds  # type: ignore[assignment]
 
-    def close_step(self, groups: int, useful_groups: int) -> Json:
+    def close_step(self, useful_share: float | None) -> Json:
         now = time.monotonic()
         parts: Json = {part: float(self.step[part]) for part in ("sample", "env", "learn")}
         parts["wait"] = max(0.0, now - self._last - sum(parts.values()))
         self._totals.update(parts)
-        self._groups, self._useful_groups = self._groups + groups, self._useful_groups + useful_groups
+        self._groups_a_useful_one.append(1 / (useful_share or 1))
         self.step.clear()
         self._last = now
         return {f"{part}_seconds": seconds for part, seconds in parts.items()} | {"step_seconds": sum(parts.values())}
@@ -43,6 +44,10 @@ class Timing:
     def _diagnose(self, part: str, config: Config, single_turn: bool) -> tuple[str, str]:
         rollout = config.rollout
         staleness = f"rollout.max_staleness from {rollout.max_staleness}"
+        if config.env.kind == "gymnasium" and part != "wait":
+            if part == "learn":
+                return "learning", "Lower learner.epochs, or raise control.minibatch_steps."
+            return "the environment", "Raise env.pool_size, or ray.workers."
         if part == "learn":
             if config.learner.epochs > 1 or config.learner.kl_coef:
                 return "learning", "Each of learner.epochs above 1, and learner.kl_coef, costs a further pass."
@@ -56,7 +61,7 @@ class Timing:
         if config.env.kind == "proxy":
             return "serving and waiting for feedback", "Lower rollout.groups_per_step for more frequent steps."
         name = "sampling" if part == "sample" else "the environment"
-        if self._useful_groups < self._groups / 2:
+        if fmean(self._groups_a_useful_one) > 2:
             return (
                 name,
                 "Most groups had equal rewards. Give harder tasks or partial credit, or lower rollout.max_refills.",

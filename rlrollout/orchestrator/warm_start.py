@@ -8,13 +8,14 @@ from random import Random
 
 from rlrollout.config.schema import Config
 from rlrollout.curriculum.choice import choose_for_demonstration
+from rlrollout.envs.base import Environment
 from rlrollout.envs.transcripts import Transcript
 from rlrollout.errors import RunError
+from rlrollout.learner.learner import Learner
 from rlrollout.model.chat import Chat
-from rlrollout.orchestrator.placement import Placement
+from rlrollout.orchestrator.placement import Learners
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.rollout.demonstrations import encode_transcript, play_solutions
-from rlrollout.rollout.worker import RolloutWorker
 from rlrollout.types import Episode, Json, Task
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ _RATE_FACTOR = 5  # imitation takes larger steps than RL
 
 async def gather_examples(
     config: Config,
-    worker: RolloutWorker,
+    environment: Environment,
     chat: Chat,
     tasks: list[Task],
     transcripts: list[Transcript],
@@ -36,13 +37,13 @@ async def gather_examples(
     examples = await asyncio.to_thread(lambda: [encode_transcript(chat, each) for each in transcripts])
     chosen = choose_for_demonstration(config, tasks)
     progress.begin("playing reference solutions", len(chosen))
-    return examples + await play_solutions(config, worker, chat, chosen, count_one)
+    return examples + await play_solutions(config, environment, chat, chosen, count_one)
 
 
-async def imitate(config: Config, placement: Placement, examples: list[Episode], progress: Progress) -> Json:
-    """Trains, gives the sampler the result as version 0, and returns the stage's figures."""
-    settings, learner, began = config.warm_start, placement.learner, time.monotonic()
-    rate, size = settings.lr or min(1e-3, _RATE_FACTOR * learner.rate), settings.batch_size
+async def imitate(config: Config, learners: Learners, examples: list[Episode], progress: Progress) -> Json:
+    """Trains what will be version 0, and returns the stage's figures."""
+    settings, began = config.warm_start, time.monotonic()
+    rate, size = settings.lr or min(1e-3, _RATE_FACTOR * learners.rate), settings.batch_size
     updates = settings.epochs * math.ceil(len(examples) / size)
     progress.begin("warm start", updates, "updates")
     random, losses = Random(config.run.seed), []
@@ -50,15 +51,14 @@ async def imitate(config: Config, placement: Placement, examples: list[Episode],
         order, epoch_losses = random.sample(examples, len(examples)), []
         for first in range(0, len(order), size):
             share = min(1 - progress.done / updates, (progress.done + 1) / (1 + updates / 20))
-            loss = await placement.on_learner(learner.imitate, order[first : first + size], rate * share)
+            loss = await learners.call(Learner.imitate, order[first : first + size], rate * share)
             if loss is None:
                 raise RunError("A gradient of the warm start was not finite. Lower warm_start.lr.")
             epoch_losses.append(loss)
             progress.done += 1
         losses.append(sum(epoch_losses) / len(epoch_losses))
         logger.info(f"warm start epoch {epoch}/{settings.epochs}  loss {losses[-1]:.4f}  examples {len(examples)}")
-    await placement.on_learner(learner.start_afresh)
-    await placement.publish()
+    await learners.call(Learner.start_afresh)
     return {
         "examples": len(examples),
         "tokens": sum(example.sampled_tokens for example in examples),

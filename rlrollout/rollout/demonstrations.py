@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Hashable
 
 from rlrollout.config.schema import Config
+from rlrollout.envs.base import Environment
 from rlrollout.envs.play import Play
 from rlrollout.envs.slots import all_or_none
 from rlrollout.envs.transcripts import Transcript
@@ -59,7 +60,7 @@ class _Solution:
 
 
 async def play_solutions(
-    config: Config, worker: RolloutWorker, chat: Chat, tasks: list[Task], on_done: Callable[[], None]
+    config: Config, environment: Environment, chat: Chat, tasks: list[Task], on_done: Callable[[], None]
 ) -> list[Episode]:
     """Only those that succeed are kept."""
 
@@ -68,6 +69,7 @@ async def play_solutions(
             raise EpisodeError("It has no solution: give tasks an 'answer', or the class a method 'solution'")
         return _Solution(list(map(chat.encode_reply, actions)))
 
+    worker = RolloutWorker(config, environment, chat, _Solution([]))
     groups = [Group.of(number, task, 1) for number, task in enumerate(tasks)]
     waiting, sampling = iter(groups), Sampling(Stream.DEMONSTRATION, 0.0, config.rollout.max_new_tokens)
 

@@ -24,6 +24,7 @@ class LocalSampler:
         self._decoding: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         self.busy_seconds = 0.0
+        self.step_began: float | None = None  # of the decode step that is under way
 
     @property
     def version(self) -> int:
@@ -87,7 +88,7 @@ class LocalSampler:
         for conversation in ended:
             self.engine.scheduler.cache.end(conversation)
         self.engine.scheduler.waiting.extend(arrivals)
-        began = time.monotonic()
+        began = self.step_began = time.monotonic()
         ended_now = self.engine.step()
-        self.busy_seconds += time.monotonic() - began
+        self.step_began, self.busy_seconds = None, self.busy_seconds + time.monotonic() - began
         return ended_now

@@ -15,6 +15,7 @@ class PackedLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.bias, self._rows_in_a_piece = layer.bias, max(128, _NUMBERS_IN_A_PIECE // layer.in_features // 128 * 128)
+        self._dtype = layer.weight.dtype
         self.load(layer.weight)
         self._product = torch.ops.mkldnn._linear_pointwise.default
 
@@ -24,7 +25,7 @@ class PackedLinear(nn.Module):
         return self._pieces[0]
 
     def load(self, weight: Tensor) -> None:
-        pieces = weight.detach().split(self._rows_in_a_piece)
+        pieces = weight.detach().to("cpu", self._dtype).split(self._rows_in_a_piece)
         self._pieces: list[Tensor] = [torch.ops.mkldnn._reorder_linear_weight(piece, _TYPICAL_ROWS) for piece in pieces]
 
     def release(self) -> None:

@@ -1,0 +1,129 @@
+"""Small networks on Gymnasium and PettingZoo environments, as the loop trains them and as `eval` scores them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from rlrollout.batches import Batch, Sampled
+from rlrollout.config.environments import GymnasiumConfig
+from rlrollout.config.scaling import Budget
+from rlrollout.config.schema import Config
+from rlrollout.envs.control.games import Games
+from rlrollout.envs.slots import all_or_none
+from rlrollout.errors import WorkerLost
+from rlrollout.model.small_network import Weights, starting_weights
+from rlrollout.orchestrator.control_source import ControlRounds, ControlSource
+from rlrollout.orchestrator.control_worker import ControlWorker
+from rlrollout.orchestrator.crew import Crew, LocalCrew, Member
+from rlrollout.orchestrator.health import Health
+from rlrollout.orchestrator.plan import ResumePoint
+from rlrollout.orchestrator.progress import Progress
+from rlrollout.orchestrator.trainee import Trainee
+from rlrollout.types import HELD_OUT_SEEDS, ControlEpisode, Episode, Group, Json, Stream, Task
+
+if TYPE_CHECKING:
+    from rlrollout.learner.actor_critic import ControlLearner
+
+
+async def check_control(config: Config) -> tuple[Games, Weights]:
+    assert isinstance(config.env, GymnasiumConfig)
+    games = await asyncio.to_thread(Games, config.env, config.control.policies)
+    return games, await asyncio.to_thread(starting_weights, config, games.shapes)
+
+
+def fingerprint(games: Games) -> str:
+    return repr((games.name, sorted((policy, *shape) for policy, shape in games.shapes.items())))
+
+
+async def play_held_out(config: Config, crew: Crew[ControlWorker], progress: Progress) -> list[Group]:
+    """A task is a seed that training never draws."""
+    samples, temperature = config.eval.samples, config.eval.temperature_or(1.0)
+    seeds = [HELD_OUT_SEEDS + number for number in range(config.eval.tasks) for _ in range(samples)]
+    progress.begin("evaluating", len(seeds))
+
+    async def play_share(member: Member[ControlWorker], own: list[int]) -> list[Episode]:
+        try:
+            episodes = await member.call(ControlWorker.play, own, temperature)
+        except WorkerLost as error:
+            episodes = [ControlEpisode(f"seed {seed}", 0, 0, status="failed", reason=str(error)) for seed in own]
+        progress.done += len(own)
+        return episodes
+
+    members, by_task = (await crew.healthy())[: len(seeds)], defaultdict(list)
+    for share in await all_or_none(play_share(each, seeds[n :: len(members)]) for n, each in enumerate(members)):
+        for episode in share:
+            by_task[episode.task_id].append(episode)
+    return [Group(number, Task(name, ""), by_task[name]) for number, name in enumerate(sorted(by_task))]
+
+
+async def score_control(config: Config, progress: Progress) -> list[Group]:
+    games, weights = await check_control(config)
+    await (crew := LocalCrew(ControlWorker(config, games))).publish(weights, 0)
+    progress.model_ready = True
+    return await play_held_out(config, crew, progress)
+
+
+class ControlTrainee(Trainee[Batch]):
+    def __init__(
+        self, config: Config, games: Games, learner: "ControlLearner", crew: Crew[ControlWorker], progress: Progress
+    ) -> None:
+        def rounds(stream: Stream) -> ControlRounds:
+            return ControlRounds(config, crew, len(games.spaces), stream)
+
+        self._config, self._learner, self._progress = config, learner, progress
+        self.crew, self.fingerprint, self.rate, self.health = crew, fingerprint(games), learner.rate, Health(config)
+        self.source = ControlSource(config, rounds(Stream.TRAINING), self.health, progress)
+        self._requested = defaultdict[bool, ControlRounds](lambda: rounds(Stream.REQUESTED))
+        self.holds_out, progress.sampled_unit = config.eval.tasks > 0, "steps"
+
+    @classmethod
+    async def load(
+        cls,
+        config: Config,
+        games: Games,
+        weights: Weights,
+        resumed: ResumePoint | None,
+        progress: Progress,
+        stack: AsyncExitStack,
+    ) -> Self:
+        crew: Crew[ControlWorker]
+        importing = asyncio.create_task(asyncio.to_thread(import_module, "rlrollout.learner.actor_critic"))
+        if config.ray.enabled:
+            from rlrollout.orchestrator.cluster.connection import connect
+            from rlrollout.orchestrator.cluster.workers import RayCrew
+
+            crew = await RayCrew.start(await connect(config, progress, stack), ControlWorker.open, stack)
+        else:
+            stack.push_async_callback((worker := ControlWorker(config, games)).close)
+            crew = LocalCrew(worker)
+        learner = await asyncio.to_thread((await importing).ControlLearner, config, weights)
+        if resumed:
+            await asyncio.to_thread(learner.restore, resumed.checkpoint.path, resumed.checkpoint.step)
+        await (trainee := cls(config, games, learner, crew, progress)).publish()
+        return trainee
+
+    @property
+    def version(self) -> int:
+        return self._learner.version
+
+    async def prepare(self, resumed: ResumePoint | None) -> Iterable[str]:
+        return ()
+
+    async def train(self, batch: Batch, will_publish: bool) -> Json | None:
+        return await asyncio.to_thread(self._learner.train, batch)
+
+    async def publish(self) -> None:
+        await self.crew.publish(self._learner.weights(), self.version)
+
+    async def play_held_out(self) -> list[Group]:
+        return await play_held_out(self._config, self.crew, self._progress)
+
+    async def sample(self, budget: Budget) -> Sampled:
+        return await self._requested[budget.random_actions].collect(budget)
+
+    def save(self, folder: Path) -> None:
+        self._learner.save(folder)

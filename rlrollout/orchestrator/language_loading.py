@@ -1,0 +1,48 @@
+"""Builds the parts of a language model's run, in this process or on Ray."""
+
+from contextlib import AsyncExitStack
+from typing import Any
+
+from rlrollout.config.schema import Config
+from rlrollout.envs.base import Environment
+from rlrollout.envs.slots import all_or_none
+from rlrollout.model.chat import Chat
+from rlrollout.orchestrator.crew import Crew, LocalCrew
+from rlrollout.orchestrator.language_worker import LanguageWorker
+from rlrollout.orchestrator.placement import Learners, Placement, place_learner, place_policy_sampler, place_training
+from rlrollout.orchestrator.progress import Progress
+from rlrollout.store.checkpoints import Checkpoint
+
+
+async def place_parts(
+    config: Config,
+    environment: Environment,
+    chat: Chat,
+    checkpoint: Checkpoint | None,
+    progress: Progress,
+    stack: AsyncExitStack,
+) -> tuple[Learners, Crew[LanguageWorker], Placement | None]:
+    if not config.ray.enabled:
+        local = await place_training(config, chat, checkpoint, stack)
+        return local.learners, LocalCrew(LanguageWorker(config, environment, chat, local.sampler)), local
+
+    from rlrollout.orchestrator.cluster.connection import connect
+    from rlrollout.orchestrator.cluster.learners import RayLearners
+    from rlrollout.orchestrator.cluster.workers import RayCrew
+
+    cluster = await connect(config, progress, stack)
+
+    async def start_crew() -> Crew[LanguageWorker]:
+        if config.ray.worker_count:
+            return await RayCrew.start(cluster, LanguageWorker.open, stack)
+        return LocalCrew(LanguageWorker(config, environment, chat, await place_policy_sampler(config, chat, stack)))
+
+    placing = (
+        RayLearners.start(cluster, checkpoint, stack)
+        if config.ray.learners
+        else place_learner(config, checkpoint, stack)
+    )
+    started: list[Any] = await all_or_none([placing, start_crew()])
+    learners, crew = started
+    await crew.publish(await learners.weights(), learners.version)
+    return learners, crew, None
