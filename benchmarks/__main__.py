@@ -19,6 +19,9 @@ BENCHMARKS = [
     "aws",
     "proxy",
     "serving",
+    "control",
+    "scaling",
+    "node_loss",
     "width",
 ]
 

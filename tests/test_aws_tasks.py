@@ -52,7 +52,7 @@ async def problems_of(*overrides):
 
 
 def test_every_solution_passes_and_doing_nothing_fails():
-    assert asyncio.run(problems_of()) == {}
+    assert asyncio.run(problems_of(f"env.files={load_config('aws').env.files}")) == {}
 
 
 def test_the_catalogue_is_wide_and_holds_out_values_and_wordings():
@@ -76,7 +76,8 @@ def test_the_experiment_is_mostly_tasks_of_several_commands_and_keeps_unseen_tem
 
     tasks = asyncio.run(read())
     scored = [task for task in tasks.held_out if not task.apart]
-    solutions = [make_scenario(TEMPLATES[task.skill], TEMPLATES, task.columns["seed"]).solution for task in scored]
+    templates = load_templates(load_config("aws").env.files)
+    solutions = [make_scenario(templates[task.skill], templates, task.columns["seed"]).solution for task in scored]
     assert len(scored) >= 100 and len({task.skill for task in scored}) >= 15
     assert sum(len(solution) > 1 for solution in solutions) >= len(scored) / 2
     assert {task.skill for task in tasks.held_out if task.apart}.isdisjoint(task.skill for task in tasks.train)

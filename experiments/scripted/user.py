@@ -13,6 +13,14 @@ QUESTIONS = [
     "Could you explain {} to me?",
     "Would you help me learn about {}?",
     "Can you give me some facts on {}?",
+    "Tell me about {}.",
+    "Please write a few lines on {}.",
+    "Give me a short overview of {}, please.",
+    "I would like to hear about {}.",
+    "Will you teach me something about {}?",
+    "Please explain {} simply.",
+    "Do you know anything about {}?",
+    "Help me with a talk on {}.",
 ]
 TOPICS = """volcanoes chess bread trains owls rivers jazz glass tea bridges comets whales libraries maps cheese tennis
 deserts clocks bees castles rain violins paper islands wolves bicycles gardens mirrors coffee ships forests poetry

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -43,7 +44,10 @@ class Engine:
         self._source_names = {
             name: first_names[id(weight)] for name, weight in module.named_parameters(remove_duplicate=False)
         }
-        self._packed = pack_linear_layers(module)
+        self._packed = {
+            product: [self._source_names.pop(name) for name in names]
+            for names, product in pack_linear_layers(module).items()
+        }
         on_cuda = network.device.type == "cuda"
         # A stream of its own lets decoding overlap the learner's work.
         self._stream = torch.cuda.Stream(network.device, priority=-1) if on_cuda else None
@@ -52,13 +56,14 @@ class Engine:
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        assert weights.keys() <= self._source_names.keys()
+        assert weights.keys() <= {*self._source_names, *chain.from_iterable(self._packed.values())}
         self._wait_for_other_work()
         with self._own_stream():
+            for product, sources in self._packed.items():
+                if sources[0] in weights:
+                    product.load([weights[source] for source in sources])
             for name, source in self._source_names.items():
-                if source in weights and name in self._packed:
-                    self._packed[name].load(weights[source])
-                elif source in weights and (own := self._network.module.get_parameter(name)).numel():
+                if source in weights and (own := self._network.module.get_parameter(name)).numel():
                     own.copy_(weights[source])  # in place, where CUDA graphs look for it
                 elif source in weights:
                     own.data = weights[source].clone()
@@ -70,10 +75,11 @@ class Engine:
     def release_weights(self, names: Iterable[str]) -> None:
         """Frees them, on a CPU, until `load_weights`, which must come before the next step."""
         wanted = set(names)
+        for product, sources in self._packed.items():
+            if sources[0] in wanted:
+                product.release()
         for name, source in self._source_names.items():
-            if source in wanted and name in self._packed:
-                self._packed[name].release()
-            elif source in wanted and not is_huge(own := self._network.module.get_parameter(name)):
+            if source in wanted and not is_huge(own := self._network.module.get_parameter(name)):
                 own.data = torch.empty(0)
 
     @torch.inference_mode()

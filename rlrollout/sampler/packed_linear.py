@@ -1,5 +1,6 @@
 """Linear layers whose weights are laid out for a CPU's matrix kernels once per swap, not once per decode step."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,45 +10,72 @@ from rlrollout.model.lean_layers import has_onednn
 
 _TYPICAL_ROWS = 64
 _NUMBERS_IN_A_PIECE = 1 << 22  # packing cannot overwrite, and a huge block that is freed is seldom used again
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class PackedProduct:
+    """The weights of layers that are given the same input, as one matrix."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self._biases, self._sizes = [layer.bias for layer in layers], [layer.out_features for layer in layers]
+        self._rows_in_a_piece = max(128, _NUMBERS_IN_A_PIECE // layers[0].in_features // 128 * 128)
+        self._dtype, self._product = layers[0].weight.dtype, torch.ops.mkldnn._linear_pointwise.default
+        self.load([layer.weight for layer in layers])
+
+    def load(self, weights: Sequence[Tensor]) -> None:
+        whole = (torch.cat(list(weights)) if len(weights) > 1 else weights[0]).detach().to("cpu", self._dtype)
+        reorder = torch.ops.mkldnn._reorder_linear_weight
+        self.release()
+        self.pieces = [reorder(piece, _TYPICAL_ROWS) for piece in whole.split(self._rows_in_a_piece)]
+
+    def release(self) -> None:
+        self.pieces: list[Tensor] = []
+        self._inputs: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def outputs(self, place: int, inputs: Tensor) -> Tensor:
+        """The first layer that is called computes them all."""
+        if inputs is not self._inputs or place not in self._unclaimed:
+            parts = [self._product(inputs, piece, None, "none", [], "") for piece in self.pieces]
+            whole = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+            self._unclaimed = dict(enumerate(whole.split_with_sizes(self._sizes, -1) if self._sizes[1:] else [whole]))
+        outputs, bias = self._unclaimed.pop(place), self._biases[place]
+        self._inputs = inputs if self._unclaimed else None
+        return outputs if bias is None else outputs.add_(bias)
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, product: PackedProduct, place: int, bias: Tensor | None) -> None:
         super().__init__()
-        self.bias, self._rows_in_a_piece = layer.bias, max(128, _NUMBERS_IN_A_PIECE // layer.in_features // 128 * 128)
-        self._dtype = layer.weight.dtype
-        self.load(layer.weight)
-        self._product = torch.ops.mkldnn._linear_pointwise.default
+        self._shared, self._place, self.bias = product, place, bias
 
     @property
     def weight(self) -> Tensor:
         """Only the first piece: `peft` reads its type."""
-        return self._pieces[0]
-
-    def load(self, weight: Tensor) -> None:
-        pieces = weight.detach().to("cpu", self._dtype).split(self._rows_in_a_piece)
-        self._pieces: list[Tensor] = [torch.ops.mkldnn._reorder_linear_weight(piece, _TYPICAL_ROWS) for piece in pieces]
-
-    def release(self) -> None:
-        self._pieces = []
+        return self._shared.pieces[0]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if len(self._pieces) == 1:
-            outputs: Tensor = self._product(inputs, self._pieces[0], self.bias, "none", [], "")
-            return outputs
-        outputs = torch.cat([self._product(inputs, piece, None, "none", [], "") for piece in self._pieces], -1)
-        return outputs if self.bias is None else outputs.add_(self.bias)
+        return self._shared.outputs(self._place, inputs)
 
 
-def pack_linear_layers(module: nn.Module) -> dict[str, PackedLinear]:
-    """Swaps the layers in place where that is faster, and returns them by the name of their weight."""
+def pack_linear_layers(module: nn.Module) -> dict[tuple[str, ...], PackedProduct]:
+    """Swaps the layers in place where that is faster, and returns the products by the names of their weights."""
     sample = next(module.parameters())
     if not (sample.is_cpu and has_onednn(sample.dtype)):
         return {}
     packed = {}
-    for name in [name for name, layer in module.named_modules() if type(layer) is nn.Linear]:
-        plain: Any = module.get_submodule(name)
-        layer = packed[f"{name}.weight"] = PackedLinear(plain)
-        module.set_submodule(name, layer)
-        plain.weight = None  # now, since the layer itself waits for the garbage collector
+    for names in list(_families(module)):
+        plain: list[Any] = [module.get_submodule(name) for name in names]
+        product = packed[tuple(f"{name}.weight" for name in names)] = PackedProduct(plain)
+        for place, (name, layer) in enumerate(zip(names, plain, strict=True)):
+            module.set_submodule(name, PackedLinear(product, place, layer.bias))
+            layer.weight = None  # now, since the layer itself waits for the garbage collector
     return packed
+
+
+def _families(module: nn.Module) -> Iterator[list[str]]:
+    for path, parent in module.named_modules():
+        alone = [name for name, layer in parent.named_children() if type(layer) is nn.Linear]
+        joint = [family for family in _SAME_INPUT if set(family) <= set(alone)]
+        for family in (*joint, *((name,) for name in alone if not any(name in each for each in joint))):
+            yield [f"{path}.{name}".removeprefix(".") for name in family]
