@@ -11,7 +11,7 @@ from benchmarks.harness import RLROLLOUT, ROOT, free_port, listening, measure, r
 METHODS = {
     "rl": ["env.method=rl"],
     "opd": ["env.method=opd"],
-    "opd, top 50": ["env.method=opd", "distill.top_k=50", "run.steps=12"],
+    "opd, top 50": ["env.method=opd", "distill.top_k=50"],
     "combine": ["env.method=combine"],
 }
 USER = runpy.run_path(ROOT / "experiments" / "scripted" / "user.py")

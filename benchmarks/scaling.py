@@ -31,7 +31,9 @@ def measure_workers(scratch, workers, steps):
         run.on_weight_sync(lambda _: marks.append(time.process_time()))
         run.wait()
     counted = run.progress.metrics[WARM_STEPS:]
-    episodes, seconds, learning = (sum(s[key] for s in counted) for key in ("episodes", "step_seconds", "learn_seconds"))
+    episodes, seconds, learning = (
+        sum(s[key] for s in counted) for key in ("episodes", "step_seconds", "learn_seconds")
+    )
     return episodes / seconds, (marks[-1] - marks[WARM_STEPS - 1] - learning) / (episodes / 8)
 
 

@@ -1,6 +1,6 @@
 # PPO learns to balance Gymnasium's pole, in a few seconds. An episode succeeds at a return of 475.
 run:
-  steps: 160
+  steps: 100
 
 env:
   kind: gymnasium

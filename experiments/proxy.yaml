@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 run:
-  steps: 24
+  steps: 14
 
 env:
   kind: proxy
@@ -20,7 +20,7 @@ rollout:
   max_new_tokens: 24
 
 checkpoint:
-  every: 12
+  every: 7
 
 eval:
   every: 0

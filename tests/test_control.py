@@ -11,7 +11,7 @@ import torch
 
 import rlrollout
 from rlrollout.batches import Batch
-from rlrollout.learner.actor_critic import ActorCritic
+from rlrollout.learner.small_network import ActorCritic
 from rlrollout.model.small_network import starting_weights
 from rlrollout.sampler.small_policy import SmallPolicy
 from rlrollout.types import PolicyShape
@@ -79,7 +79,9 @@ def test_continuous_actions_are_learned_within_their_bounds(counter):
             "self.seen, 1.0,", "self.seen, -abs(action - [[13], [17]]).sum(),"
         )
     )
-    summary = rlrollout.train(counter.config, ["run.steps=25", "rollout.env_steps=256", "learner.epochs=10", "learner.lr=0.005"])
+    summary = rlrollout.train(
+        counter.config, ["run.steps=25", "rollout.env_steps=256", "learner.epochs=10", "learner.lr=0.005"]
+    )
     assert summary["first_eval"]["reward_mean"] < -11 and summary["last_eval"]["reward_mean"] > -4
 
 
@@ -115,6 +117,19 @@ def test_sampler_and_learner_agree_with_torchs_distributions(continuous):
     np.testing.assert_allclose(values.detach(), policy.values(seen), atol=1e-4)
     assert entropy.item() == pytest.approx(plain.entropy().mean().item(), abs=1e-4)
     assert -logprobs.mean().item() == pytest.approx(entropy.item(), abs=0.03)  # so they were drawn from it
+
+
+def test_the_hand_written_gradient_is_autograds():
+    layers = starting_weights(rlrollout.load_config("cartpole"), {"a": PolicyShape(3, 2, False)})["a"]
+    network, seen, actions = ActorCritic(layers), torch.randn(50, 3), torch.randint(2, (50,))
+    logprobs, values, _ = network.judge(seen, actions, False)
+    (logprobs * values).sum().backward()
+    plain, hidden = {name: torch.tensor(each, requires_grad=True) for name, each in layers.items()}, seen
+    for number in range(3):
+        hidden = (hidden.tanh() if number else hidden) @ plain[f"{number}.weight"] + plain[f"{number}.bias"]
+    (hidden[0].log_softmax(1)[range(50), actions] * hidden[1, :, 0]).sum().backward()
+    for name, gradient in network.named(network.flat.grad).items():
+        np.testing.assert_allclose(gradient, plain[name].grad, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("trouble", "words"), [("raise", "the motor burnt out (env.py line"), ("spoil", "was nan")])

@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -98,6 +98,8 @@ def test_a_model_learns_on_two_nodes_from_shipped_files_and_survives_the_loss_of
             run.start()
             wait_until(lambda: any(w["pid"] in frozen and w["in_flight"] for w in run.progress.workers()))
             cluster.remove_node(doomed, allow_graceful=False)
+            with suppress(ProcessLookupError):
+                os.kill(frozen[0], signal.SIGKILL)
             summary = run.wait()
     steps = project.lines("metrics.jsonl")
     assert summary["status"] == "completed"

@@ -7,51 +7,20 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from rlrollout.batches import Batch, standardize
 from rlrollout.config.schema import Config
 from rlrollout.learner.losses import LOSSES, Tokens
 from rlrollout.learner.optimizer import MasterOptimizer, scheduled_share
-from rlrollout.model.small_network import Layers, Weights, read_weights, write_weights
+from rlrollout.learner.small_network import ActorCritic
+from rlrollout.model.small_network import Weights, read_weights, write_weights
 from rlrollout.types import Json
 
 _DEFAULT_RATE = 1e-3
+_WIDEST_ON_ONE_CORE = 128  # further cores cost such a network more than they give
 _TRAINED_FIELDS = ("observations", "actions", "logprobs", "advantages", "returns")
-
-
-class ActorCritic:
-    """All its weights are one parameter: at this size, time goes by the number of operations."""
-
-    def __init__(self, layers: Layers) -> None:
-        self._shapes = {name: each.shape for name, each in layers.items()}
-        self._sizes = [each.size for each in layers.values()]
-        self.flat = nn.Parameter(torch.empty(sum(self._sizes)))
-        self.load(layers)
-
-    def load(self, layers: Layers) -> None:
-        self.flat.data.copy_(torch.from_numpy(np.concatenate([layers[name].ravel() for name in self._shapes])))
-
-    def layers(self) -> Layers:
-        parts = np.split(self.flat.detach().numpy().copy(), np.cumsum(self._sizes[:-1]))
-        return {name: part.reshape(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
-
-    def judge(self, observations: Tensor, actions: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The actions' log-probs, the observations' values, and the mean entropy."""
-        parts = [
-            part.view(shape) for part, shape in zip(self.flat.split(self._sizes), self._shapes.values(), strict=True)
-        ]
-        hidden = observations.expand(2, -1, -1)
-        for first in range(0, len(parts) - 1, 2):
-            hidden = torch.baddbmm(parts[first + 1], hidden.tanh_() if first else hidden, parts[first])
-        outputs, critic = hidden.unbind()
-        if "log_std" in self._shapes:
-            log_scale = parts[-1].sum() + len(parts[-1]) * math.log(math.tau) / 2
-            logprobs = ((actions - outputs) / parts[-1].exp()).square().sum(1) / -2 - log_scale
-            return logprobs, critic[:, 0], log_scale + len(parts[-1]) / 2 if with_entropy else None
-        every = outputs.log_softmax(1)
-        entropy = (every.exp() * every).sum() / -len(every) if with_entropy else None
-        return every.gather(1, actions[:, None])[:, 0], critic[:, 0], entropy
 
 
 class ControlLearner:
@@ -62,6 +31,11 @@ class ControlLearner:
         self.networks = {policy: ActorCritic(layers) for policy, layers in weights.items()}
         flats = {f"policy {number}": network.flat for number, network in enumerate(self.networks.values())}
         self.optimizer = MasterOptimizer(flats, torch.float32, config.learner)
+        torch.get_num_threads()  # makes torch set this thread's count now, and not over the limit below
+        self._limit = threadpool_limits(1 if max(config.control.hidden, default=0) <= _WIDEST_ON_ONE_CORE else None)
+
+    def close(self) -> None:
+        self._limit.restore_original_limits()
 
     def weights(self) -> Weights:
         return {policy: network.layers() for policy, network in self.networks.items()}
@@ -115,6 +89,6 @@ class ControlLearner:
         logprobs, values, entropy = network.judge(observations, actions, with_entropy=control.entropy_coef > 0)
         steps = Tokens(logprobs, sampled, sampled, advantages, actions)  # the losses allowed here read no episodes
         gain, value_loss = self._loss.objective(steps, self._limits).mean(), nn.functional.mse_loss(values, returns)
-        loss = control.value_coef * value_loss - (gain if entropy is None else gain + control.entropy_coef * entropy)
-        self.optimizer.backward(loss)
+        worth = gain.sub(value_loss, alpha=control.value_coef)
+        self.optimizer.backward(-(worth if entropy is None else worth.add(entropy, alpha=control.entropy_coef)))
         return self.optimizer.update(rate), -gain.item(), value_loss.item()

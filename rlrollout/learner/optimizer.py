@@ -96,14 +96,14 @@ class MasterOptimizer:
         steps = [self._state[name]["step"] for name in gradients]
         self.begin()  # from here only its pieces hold a gradient, so each is freed once it is applied
         norms = [torch.linalg.vector_norm(piece.gradient, dtype=torch.float32) for piece in pieces]
-        norm = self._norm_of_all(float(torch.linalg.vector_norm(torch.stack(norms))))
+        norm = self._norm_of_all(math.hypot(*torch.stack(norms).tolist()))
         if math.isfinite(norm):
             # A few pieces at a time, so that the whole gradient never exists in float32.
             while pieces:
                 some, size = [], 0
                 while pieces and size < at_once:
                     some.append(pieces.pop())
-                    size += len(some[-1].gradient)
+                    size += some[-1].gradient.numel()
                 self._step(some, rate, config.max_grad_norm / norm if norm > config.max_grad_norm else None)
             torch._foreach_add_(steps, 1)
         return norm
@@ -146,7 +146,8 @@ class MasterOptimizer:
     def _cut(self, name: str, gradient: Tensor, size: int) -> list[_Piece]:
         weight, state = self._weights[name].data, self._state[name]
         whole = (weight, self.masters[name], gradient.contiguous(), state["exp_avg"], state["exp_avg_sq"])
-        parts = zip(*(tensor.view(-1).split(size) for tensor in whole), strict=True)
+        small = gradient.numel() <= size
+        parts = [whole] if small else zip(*(tensor.view(-1).split(size) for tensor in whole), strict=True)
         return [_Piece._make((*part, state["step"].clone())) for part in parts]
 
     def _step(self, pieces: list[_Piece], rate: float, scale: float | None) -> None:

@@ -5,6 +5,7 @@ A layer's weight is [2, inputs, outputs], with the actor first. The critic's val
 
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,17 @@ Weights = dict[str, Layers]  # by policy
 
 WEIGHTS_FILE = "policies.safetensors"
 _ACTOR_GAIN = 0.01  # so that all actions start out about as likely
+
+
+def activations(layers: Layers, observations: NDArray[Any], side: int | slice) -> list[NDArray[Any]]:
+    """Each layer's input, and then the outputs: of the actor (0), the critic (1) or both."""
+    values = [observations]
+    for number in range(len(layers) // 2):
+        if number:
+            np.tanh(values[-1], out=values[-1])
+        values.append(values[-1] @ layers[f"{number}.weight"][side])
+        values[-1] += layers[f"{number}.bias"][side]
+    return values
 
 
 def starting_weights(config: Config, shapes: dict[str, PolicyShape]) -> Weights:

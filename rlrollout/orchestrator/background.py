@@ -1,15 +1,19 @@
-"""An event loop on a thread of its own, so that blocking calls work from scripts and notebooks alike."""
+"""Work on threads of its own."""
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
+from rlrollout.errors import RunError, describe
 from rlrollout.model.allocator import reuse_freed_memory
 
 
 class Background:
+    """An event loop, so that blocking calls work from scripts and notebooks alike."""
+
     def __init__(self) -> None:
         reuse_freed_memory()
         self.loop = asyncio.new_event_loop()
@@ -24,6 +28,29 @@ class Background:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
+
+
+class DaemonThread:
+    """Runs one job at a time. Unlike an executor's thread, it does not keep the process alive if a job hangs."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    async def run[Result](self, work: Callable[[], Result]) -> Result:
+        self._jobs.put((work, outcome := Future[Result]()))
+        return await asyncio.wrap_future(outcome)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        for work, outcome in iter(self._jobs.get, None):
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(work())
+                except BaseException as error:
+                    outcome.set_exception(RunError(describe(error)) if isinstance(error, SystemExit) else error)
 
 
 async def _cancel_others() -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -16,6 +17,7 @@ from rlrollout.envs.control.games import Games
 from rlrollout.envs.slots import all_or_none
 from rlrollout.errors import WorkerLost
 from rlrollout.model.small_network import Weights, starting_weights
+from rlrollout.orchestrator.background import DaemonThread
 from rlrollout.orchestrator.control_source import ControlRounds, ControlSource
 from rlrollout.orchestrator.control_worker import ControlWorker
 from rlrollout.orchestrator.crew import Crew, LocalCrew, Member
@@ -62,19 +64,28 @@ async def play_held_out(config: Config, crew: Crew[ControlWorker], progress: Pro
 
 async def score_control(config: Config, progress: Progress) -> list[Group]:
     games, weights = await check_control(config)
-    await (crew := LocalCrew(ControlWorker(config, games))).publish(weights, 0)
-    progress.model_ready = True
-    return await play_held_out(config, crew, progress)
+    crew, progress.model_ready = LocalCrew(ControlWorker(config, games)), True
+    try:
+        await crew.publish(weights, 0)
+        return await play_held_out(config, crew, progress)
+    finally:
+        await crew.worker.close()
 
 
 class ControlTrainee(Trainee[Batch]):
     def __init__(
-        self, config: Config, games: Games, learner: "ControlLearner", crew: Crew[ControlWorker], progress: Progress
+        self,
+        config: Config,
+        games: Games,
+        learner: "ControlLearner",
+        thread: DaemonThread,
+        crew: Crew[ControlWorker],
+        progress: Progress,
     ) -> None:
         def rounds(stream: Stream) -> ControlRounds:
             return ControlRounds(config, crew, len(games.spaces), stream)
 
-        self._config, self._learner, self._progress = config, learner, progress
+        self._config, self._learner, self._thread, self._progress = config, learner, thread, progress
         self.crew, self.fingerprint, self.rate, self.health = crew, fingerprint(games), learner.rate, Health(config)
         self.source = ControlSource(config, rounds(Stream.TRAINING), self.health, progress)
         self._requested = defaultdict[bool, ControlRounds](lambda: rounds(Stream.REQUESTED))
@@ -97,13 +108,15 @@ class ControlTrainee(Trainee[Batch]):
             from rlrollout.orchestrator.cluster.workers import RayCrew
 
             crew = await RayCrew.start(await connect(config, progress, stack), ControlWorker.open, stack)
+            stack.callback((thread := DaemonThread("learner")).close)
         else:
             stack.push_async_callback((worker := ControlWorker(config, games)).close)
-            crew = LocalCrew(worker)
-        learner = await asyncio.to_thread((await importing).ControlLearner, config, weights)
+            crew, thread = LocalCrew(worker), worker.thread  # taking turns on one thread keeps its core's cache warm
+        learner = await thread.run(partial((await importing).ControlLearner, config, weights))
+        stack.callback(learner.close)
         if resumed:
             await asyncio.to_thread(learner.restore, resumed.checkpoint.path, resumed.checkpoint.step)
-        await (trainee := cls(config, games, learner, crew, progress)).publish()
+        await (trainee := cls(config, games, learner, thread, crew, progress)).publish()
         return trainee
 
     @property
@@ -114,7 +127,7 @@ class ControlTrainee(Trainee[Batch]):
         return ()
 
     async def train(self, batch: Batch, will_publish: bool) -> Json | None:
-        return await asyncio.to_thread(self._learner.train, batch)
+        return await self._thread.run(partial(self._learner.train, batch))
 
     async def publish(self) -> None:
         await self.crew.publish(self._learner.weights(), self.version)

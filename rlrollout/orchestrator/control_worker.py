@@ -1,18 +1,18 @@
 """A rollout worker for Gymnasium and PettingZoo environments."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from typing import Self
 
 from rlrollout.batches import Batch
 from rlrollout.config.environments import GymnasiumConfig
 from rlrollout.config.schema import Config
 from rlrollout.envs.control.games import Games
+from rlrollout.errors import RunError
 from rlrollout.model.small_network import Weights
+from rlrollout.orchestrator.background import DaemonThread
 from rlrollout.orchestrator.crew import seconds_since
 from rlrollout.rollout.control import VectorPlayer
 from rlrollout.sampler.small_policy import SmallPolicy, UniformPolicy
@@ -27,7 +27,7 @@ class ControlWorker:
         self._config, self._games, self._size = config, games, config.env.pool_size
         self._players: dict[tuple[Stream, bool], VectorPlayer] = {}  # so that no purpose sees another's episodes
         self._weights: Weights = {}
-        self._turn, self._closed = threading.Lock(), False
+        self.thread, self._closed = DaemonThread("environments"), False
         self._last_step: float | None = None
         self.version, self.busy_seconds = 0, 0.0
 
@@ -52,7 +52,7 @@ class ControlWorker:
         if key not in self._players:
             self._players[key] = self._player(self._size, stream, at_random, number, version)
         player, control = self._players[key], self._config.control
-        return await self._in_turn(lambda: (player.sample(policies, version, length, control), player.unfinished))
+        return await self._timed(lambda: (player.sample(policies, version, length, control), player.unfinished))
 
     async def play(self, seeds: list[int], temperature: float) -> list[Episode]:
         policies, version = {name: SmallPolicy(layers) for name, layers in self._weights.items()}, self.version
@@ -61,40 +61,28 @@ class ControlWorker:
             with closing(self._player(min(len(seeds), _EVAL_COPIES), Stream.EVALUATION, seeds[0])) as player:
                 return player.play(policies, version, seeds, temperature)
 
-        return await self._in_turn(play_all)
+        return await self._timed(play_all)
 
     async def close(self) -> None:
         self._closed = True
-        if await asyncio.to_thread(self._turn.acquire, timeout=1):  # or an environment hangs
-            for player in self._players.values():
-                player.close()
-            self._turn.release()
+        with suppress(TimeoutError):  # an environment hangs
+            await asyncio.wait_for(self.thread.run(lambda: [player.close() for player in self._players.values()]), 2)
+        self.thread.close()
 
     def _player(self, size: int, *names: int) -> VectorPlayer:
         return VectorPlayer(self._games, size, (self._config.run.seed, *names), self._note_step)
 
     def _note_step(self) -> None:
         if self._closed:
-            raise asyncio.CancelledError
+            raise RunError("The run is closed.")
         self._last_step = time.monotonic()
 
-    async def _in_turn[Result](self, work: Callable[[], Result]) -> Result:
-        """On a daemon thread, so that an environment that hangs cannot keep the process alive."""
-        outcome = Future[Result]()
+    async def _timed[Result](self, work: Callable[[], Result]) -> Result:
+        def run() -> Result:
+            began = time.monotonic()
+            try:
+                return work()
+            finally:
+                self._last_step, self.busy_seconds = None, self.busy_seconds + time.monotonic() - began
 
-        def run() -> None:
-            with self._turn:
-                if not outcome.set_running_or_notify_cancel():
-                    return
-                began = time.monotonic()
-                try:
-                    result = work()
-                except BaseException as error:
-                    outcome.set_exception(error)
-                    return
-                finally:
-                    self._last_step, self.busy_seconds = None, self.busy_seconds + time.monotonic() - began
-            outcome.set_result(result)
-
-        threading.Thread(target=run, name="environments", daemon=True).start()
-        return await asyncio.wrap_future(outcome)
+        return await self.thread.run(run)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlrollout.model.small_network import Layers
+from rlrollout.model.small_network import Layers, activations
 
 Array = NDArray[Any]
 
@@ -15,11 +15,8 @@ _ACTOR, _CRITIC = 0, 1
 
 class SmallPolicy:
     def __init__(self, layers: Layers) -> None:
-        numbers = range(len(layers) // 2)
-        self._sides = [
-            [(layers[f"{n}.weight"][side], layers[f"{n}.bias"][side]) for n in numbers] for side in (_ACTOR, _CRITIC)
-        ]
-        self._log_std, self._actions = layers.get("log_std"), self._sides[_ACTOR][-1][1].size
+        self._layers, self._log_std = layers, layers.get("log_std")
+        self._actions = layers[f"{len(layers) // 2 - 1}.bias"].shape[-1]
 
     def values(self, observations: Array) -> Array:
         return self._outputs(_CRITIC, observations)[:, 0]
@@ -39,10 +36,7 @@ class SmallPolicy:
         return np.asarray(outputs[np.arange(len(actions)), actions] - np.logaddexp.reduce(outputs, 1))
 
     def _outputs(self, side: int, values: Array) -> Array:
-        *hidden, (last_weight, last_bias) = self._sides[side]
-        for weight, bias in hidden:
-            values = np.tanh(values @ weight + bias)
-        return np.asarray(values @ last_weight + last_bias)
+        return activations(self._layers, values, side)[-1]
 
 
 class UniformPolicy(SmallPolicy):
