@@ -1,4 +1,4 @@
-"""PPO on CartPole in Stable-Baselines3 or RLlib, set like `cartpole`. Writes its steps a second."""
+"""PPO on CartPole in Stable-Baselines3 or RLlib. Writes its steps a second."""
 
 import os
 import sys

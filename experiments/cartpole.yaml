@@ -1,21 +1,18 @@
 # PPO learns to balance Gymnasium's pole, in a few seconds. An episode succeeds at a return of 475.
 run:
-  steps: 100
+  steps: 42
 
 env:
   kind: gymnasium
   name: CartPole-v1
 
 rollout:
-  env_steps: 256
+  env_steps: 1024
 
 learner:
-  epochs: 20
+  lr: 3e-3
+  epochs: 8
   schedule: linear
-
-control:
-  gamma: 0.98
-  gae_lambda: 0.8
 
 checkpoint:
   every: 0

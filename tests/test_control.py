@@ -143,6 +143,13 @@ def test_a_broken_episode_fails_alone_and_a_broken_environment_ends_the_run(coun
     assert result.exit_code == 1 and words in result.stderr
 
 
+def test_an_environment_that_hangs_ends_the_run_at_the_deadline(counter, cli):
+    (counter.folder / "env.py").write_text(COUNTER.replace("self.seen += 1", "import time; time.sleep(30)"))
+    result = cli("train", counter.config, "rollout.deadline=0.2", "eval.tasks=0")
+    assert result.exit_code == 1 and "0 of 64 steps after the deadline" in result.stderr
+    assert "eval did not end" in cli("train", counter.config, "rollout.deadline=0.2", "run.dir=b").stderr
+
+
 def test_a_run_resumes_and_another_starts_from_it(counter, cli):
     assert cli("train", counter.config).exit_code == 0
     assert cli("train", counter.config, "run.steps=6", "--resume").exit_code == 0

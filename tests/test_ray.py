@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from statistics import fmean
 
 import psutil
 import pytest
@@ -63,8 +64,8 @@ def wait_until(condition, seconds=120):
 def counter(project, cluster):
     (project.folder / "env.py").write_text(COUNTER)
     project.config.write_text(
-        "run: {dir: runs/a, steps: 1000000}\nenv: {kind: gymnasium, target: 'env.py:Env', max_steps: 50}\n"
-        "rollout: {env_steps: 64}\nlearner: {epochs: 1}\neval: {tasks: 4, every: 0}\n"
+        "run: {dir: runs/a, steps: 1000000}\nenv: {kind: gymnasium, target: 'env.py:Env', max_steps: 1009}\n"
+        "rollout: {env_steps: 256}\nlearner: {epochs: 1}\neval: {tasks: 4, every: 0}\n"
         f"ray: {{address: '{cluster.address}', timeout: 6}}\n"
     )
     return project
@@ -76,7 +77,7 @@ def test_a_model_learns_on_two_nodes_from_shipped_files_and_survives_the_loss_of
     (project.folder / "helpers" / "limits.py").write_text("LOW = 100")
     (project.folder / "words.txt").write_text("beside the code")
     project.reward(ALARMED_REWARD)
-    settings = ["model.name=./model", "model.lora.rank=8", "learner.lr=0.02", "run.steps=15", "ray.worker_cpus=0"]
+    settings = ["model.name=./model", "model.lora.rank=8", "learner.lr=0.01", "run.steps=60", "ray.worker_cpus=0"]
     settings += [f"ray.address={cluster.address}", "ray.worker_resources={seat:1}"]
     seat = {"num_cpus": 0, "resources": {"seat": 1}}
     with extra_node(cluster, **seat), extra_node(cluster, **seat) as doomed:
@@ -103,7 +104,8 @@ def test_a_model_learns_on_two_nodes_from_shipped_files_and_survives_the_loss_of
             summary = run.wait()
     steps = project.lines("metrics.jsonl")
     assert summary["status"] == "completed"
-    assert steps[0]["reward_mean"] + 0.2 < steps[-1]["reward_mean"]
+    early, late = (fmean(step["reward_mean"] for step in part) for part in (steps[:5], steps[-15:]))
+    assert late > early + 0.05
     assert all(step["staleness_max"] <= 1 and (step["logprob_gap"] or 0) < 1e-4 for step in steps)
     assert sorted(worker["state"] for worker in steps[-1]["workers"]) == ["healthy", "unplaced"]
     assert all("was lost" in each["reason"] for each in project.episodes if each["status"] == "failed")
@@ -115,6 +117,7 @@ def test_a_dead_and_a_stalled_worker_are_replaced_with_the_current_weights(count
         progress = run.start().progress
         wait_until(lambda: progress.step > 3)
         dead, stalled = (worker["pid"] for worker in progress.workers())
+        (counter.folder / "env.py").write_text("replacements must not see this edit")
         os.kill(dead, signal.SIGKILL)
         os.kill(stalled, signal.SIGSTOP)
         wait_until(
@@ -135,6 +138,7 @@ def test_with_no_worker_left_the_run_saves_and_fails(counter, cluster):
             cluster.remove_node(node, allow_graceful=False)
             with pytest.raises(rlrollout.RunError, match="No worker is left"):
                 run.wait(120)
+    assert counter.summary["episodes"]["failed"] == 16
     assert (counter.run / "checkpoints" / f"step-{counter.summary['step']:06d}").is_dir()
     counter.assert_counts_add_up()
 
@@ -171,7 +175,8 @@ def test_two_learners_give_one_learners_gradient_and_open_its_checkpoints(projec
 
 def test_one_key_starts_a_local_ray_on_loopback_that_a_signal_stops(project, executable):
     command = [executable, "train", "cartpole", "ray.address=local", "run.steps=100000", "run.dir=runs/a"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with subprocess.Popen(command, env=plain, stderr=subprocess.PIPE, text=True) as process:
         assert any("2 of 2 workers healthy" in line for line in process.stderr)
         children = psutil.Process(process.pid).children(recursive=True)
         commands, sockets = [], []

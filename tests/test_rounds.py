@@ -48,6 +48,15 @@ def test_a_budget_is_a_floor_and_the_surplus_comes_first_next_time():
     asyncio.run(play())
 
 
+def test_a_surplus_that_would_grow_too_old_joins_at_once():
+    async def play():
+        workers = Workers(4)
+        assert names(await workers.sample(env_steps=10)) == [1]
+        assert names(await workers.rounds.sample(Budget(env_steps=10), workers.job, carry_from=1)) == [2, 3, 4]
+
+    asyncio.run(play())
+
+
 def test_a_late_worker_holds_up_one_round_and_its_fragment_is_kept():
     async def play():
         workers = Workers(2, held=[0])

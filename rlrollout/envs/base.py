@@ -46,9 +46,8 @@ class Environment(ABC):
         """By default, room for every episode that this worker may run at once."""
         rollout = self.config.rollout
         at_once = (rollout.max_staleness + 1) * rollout.groups_per_step
-        groups = min(
-            math.ceil(at_once / (self.config.ray.worker_count or 1)), _MOST_SLOTS_BY_DEFAULT // rollout.group_size
-        )
+        own = rollout.groups_per_step if rollout.steps else math.ceil(at_once / (self.config.ray.worker_count or 1))
+        groups = min(own, _MOST_SLOTS_BY_DEFAULT // rollout.group_size)
         return self.config.env.pool_size or max(1, groups) * rollout.group_size
 
     async def load_tasks(self) -> TaskSets:

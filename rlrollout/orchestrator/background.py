@@ -35,10 +35,16 @@ class DaemonThread:
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._last: Future[Any] | None = None
         threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
 
     async def run[Result](self, work: Callable[[], Result]) -> Result:
         self._jobs.put((work, outcome := Future[Result]()))
+        self._last = outcome
         return await asyncio.wrap_future(outcome)
 
     def close(self) -> None:

@@ -11,7 +11,6 @@ from rlrollout.curriculum.base import Curriculum
 from rlrollout.orchestrator.health import Health
 from rlrollout.orchestrator.metrics import step_metrics
 from rlrollout.orchestrator.progress import Progress
-from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Group, Json
 
 _FULL_SHARE = 0.6
@@ -23,7 +22,6 @@ class Collector:
         config: Config,
         curriculum: Curriculum,
         play: Callable[[Group], Awaitable[None]],
-        folder: RunFolder,
         health: Health,
         progress: Progress,
         sampler_seconds: Callable[[], float] | None,
@@ -32,7 +30,7 @@ class Collector:
         self._sampler_seconds, self._distils = sampler_seconds, config.distils
         self._stretch_began = 0.0, 0.0  # the clock and the sampler's seconds, when groups last began after a rest
         self._sampler_was_full = True  # during the last such stretch
-        self.curriculum, self.health, self._folder = curriculum, health, folder
+        self.curriculum, self.health = curriculum, health
         self._rollout, self._play, self._progress = config.rollout, play, progress
         self._buffer = GroupBuffer(config.rollout, config.run.steps)
         self._playing: dict[int, tuple[Group, asyncio.Task[None]]] = {}
@@ -48,7 +46,7 @@ class Collector:
         self._failure: BaseException | None = None
 
     async def start(self) -> None:
-        self._folder.unfinished_episodes.unlink(missing_ok=True)  # the checkpoint holds them too
+        pass
 
     async def next_batch(self, version: int, sampler_version: int) -> list[Group]:
         """Raises `Mastered` or `RunError` when the groups show that no batch is coming."""

@@ -15,7 +15,7 @@ from rlrollout.config.scaling import Budget
 from rlrollout.config.schema import Config
 from rlrollout.envs.control.games import Games
 from rlrollout.envs.slots import all_or_none
-from rlrollout.errors import WorkerLost
+from rlrollout.errors import RunError, WorkerLost
 from rlrollout.model.small_network import Weights, starting_weights
 from rlrollout.orchestrator.background import DaemonThread
 from rlrollout.orchestrator.control_source import ControlRounds, ControlSource
@@ -49,7 +49,11 @@ async def play_held_out(config: Config, crew: Crew[ControlWorker], progress: Pro
 
     async def play_share(member: Member[ControlWorker], own: list[int]) -> list[Episode]:
         try:
-            episodes = await member.call(ControlWorker.play, own, temperature)
+            episodes = await asyncio.wait_for(
+                member.call(ControlWorker.play, own, temperature), config.rollout.deadline
+            )
+        except TimeoutError:
+            raise RunError(f"An eval did not end within rollout.deadline={config.rollout.deadline:g} s.") from None
         except WorkerLost as error:
             episodes = [ControlEpisode(f"seed {seed}", 0, 0, status="failed", reason=str(error)) for seed in own]
         progress.done += len(own)
@@ -105,9 +109,11 @@ class ControlTrainee(Trainee[Batch]):
         importing = asyncio.create_task(asyncio.to_thread(import_module, "rlrollout.learner.actor_critic"))
         if config.ray.enabled:
             from rlrollout.orchestrator.cluster.connection import connect
+
+            cluster = await connect(config, progress, stack)  # before anything imports Ray
             from rlrollout.orchestrator.cluster.workers import RayCrew
 
-            crew = await RayCrew.start(await connect(config, progress, stack), ControlWorker.open, stack)
+            crew = await RayCrew.start(cluster, ControlWorker.open, stack)
             stack.callback((thread := DaemonThread("learner")).close)
         else:
             stack.push_async_callback((worker := ControlWorker(config, games)).close)
@@ -127,7 +133,8 @@ class ControlTrainee(Trainee[Batch]):
         return ()
 
     async def train(self, batch: Batch, will_publish: bool) -> Json | None:
-        return await self._thread.run(partial(self._learner.train, batch))
+        run = asyncio.to_thread if self._thread.busy else self._thread.run  # with a late fragment, which may never end
+        return await run(partial(self._learner.train, batch))
 
     async def publish(self) -> None:
         await self.crew.publish(self._learner.weights(), self.version)
@@ -136,7 +143,8 @@ class ControlTrainee(Trainee[Batch]):
         return await play_held_out(self._config, self.crew, self._progress)
 
     async def sample(self, budget: Budget) -> Sampled:
-        return await self._requested[budget.random_actions].collect(budget)
+        (rounds := self._requested[budget.random_actions]).forget_older_than(self._config.rollout.max_staleness)
+        return await rounds.collect(budget)
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)

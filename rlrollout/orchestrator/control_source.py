@@ -19,6 +19,7 @@ from rlrollout.orchestrator.rounds import Rounds
 from rlrollout.types import Episode, Group, Json, Stream, Task
 
 _FRAGMENT_WITHOUT_A_BUDGET = 128
+_SHORTEST_SHARE = 16  # advantages look no further than a fragment's end
 
 
 class ControlRounds(Rounds[ControlWorker]):
@@ -29,23 +30,27 @@ class ControlRounds(Rounds[ControlWorker]):
         self._config, self._agents, self._stream = config, agents, stream
         self.unfinished: dict[Member[ControlWorker], list[Episode]] = {}
 
-    async def collect(self, budget: Budget, *arguments: Any, carry: bool = True) -> Sampled:
+    async def collect(self, budget: Budget, *arguments: Any, carry_from: int = 0) -> Sampled:
         async def play_fragment(member: Member[ControlWorker], workers: int) -> Batch:
-            at_once = workers * (self._config.env.pool_size or 1) * (self._agents if budget.agent_steps else 1)
-            even_share = math.ceil(budget.steps / at_once) if budget.steps else _FRAGMENT_WITHOUT_A_BUDGET
-            length = self._config.control.fragment_steps or even_share
+            length = self._config.control.fragment_steps or self._even_share(budget, workers)
             try:
                 fragment, self.unfinished[member] = await member.call(
                     ControlWorker.sample, self._stream, budget.random_actions, length, member.number
                 )
             except WorkerLost:
                 fragment = Batch()
-            fragment.episodes += self._lost_episodes()
+            fragment.episodes += self.lost_episodes()
             return fragment
 
-        return await self.sample(budget, play_fragment, *arguments, carry=carry)
+        return await self.sample(budget, play_fragment, *arguments, carry_from=carry_from)
 
-    def _lost_episodes(self) -> list[Episode]:
+    def _even_share(self, budget: Budget, workers: int) -> int:
+        if not budget.steps:
+            return _FRAGMENT_WITHOUT_A_BUDGET
+        alone = budget.steps / ((self._config.env.pool_size or 1) * (self._agents if budget.agent_steps else 1))
+        return math.ceil(max(alone / workers, min(alone, _SHORTEST_SHARE)))
+
+    def lost_episodes(self) -> list[Episode]:
         episodes = []
         for member in [member for member in self.unfinished if member.lost]:
             for episode in self.unfinished.pop(member):
@@ -66,7 +71,7 @@ class ControlSource:
         self._version = self._failed_in_a_row = self._env_steps = self._steps_too_old = 0
 
     def restore(self, state: Json, keep_ready: bool) -> None:
-        """Environments cannot be saved, so episodes that were under way are forgotten."""
+        """Environments cannot be saved, so episodes that no step has logged are forgotten."""
         self._counts, self._env_steps = Counter(state["logged"]), state["env_steps"]
         self._ids = count(self._counts.total())
 
@@ -74,8 +79,8 @@ class ControlSource:
         pass
 
     async def next_batch(self, version: int, sampler_version: int) -> Batch:
-        self._version, carry = version, sampler_version + self._rollout.max_staleness > version
-        self._sampled = await self._rounds.collect(self._rollout, self._accept, carry=carry)
+        self._version, oldest_next_time = version, version + 1 - self._rollout.max_staleness
+        self._sampled = await self._rounds.collect(self._rollout, self._accept, carry_from=oldest_next_time)
         if not self._sampled.batch.env_steps:
             raise RunError(f"{self._sampled.shortfall} Raise rollout.deadline, or lower control.fragment_steps.")
         self._health.observe_shortfall(self._sampled.shortfall)
@@ -117,6 +122,7 @@ class ControlSource:
 
     async def halt(self) -> None:
         await self._rounds.halt()
+        self._unreported += self._rounds.lost_episodes()
 
     def leftovers(self) -> list[Group]:
         episodes = [replace(each, reason=each.reason or "the run ended first") for each in self._not_logged()]

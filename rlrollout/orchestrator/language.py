@@ -153,7 +153,8 @@ class LanguageTrainee(Trainee[list[Group]]):
             await all_or_none(play_on(member, group, sampling, self._trainer_state()) for group in groups)
             return Batch.of_groups(groups)
 
-        return await self._requested_rounds[budget.random_actions].sample(budget, play_fragment)
+        (rounds := self._requested_rounds[budget.random_actions]).forget_older_than(rollout.max_staleness)
+        return await rounds.sample(budget, play_fragment)
 
     async def _play(self, group: Group, sampling: Sampling, scored: bool = True) -> None:
         await play_on(await self.crew.least_busy(), group, sampling, self._trainer_state(), scored)
@@ -162,11 +163,11 @@ class LanguageTrainee(Trainee[list[Group]]):
         return {"global_step": self._progress.step, "epoch": self._parts.curriculum.epochs}
 
     def _make_source(self, folder: RunFolder) -> Source[list[Group]]:
-        config, parts, shared = self._config, self._parts, (folder, self.health, self._progress)
+        config, parts, shared = self._config, self._parts, (self.health, self._progress)
         if parts.proxy and parts.local:
             from rlrollout.orchestrator.proxy_source import ProxySource
 
-            return ProxySource(config, parts.proxy, parts.chat, parts.local, *shared)
+            return ProxySource(config, parts.proxy, parts.chat, parts.local, folder, *shared)
         rollout, local = config.rollout, parts.local
         sampling = Sampling(Stream.TRAINING, rollout.temperature, rollout.max_new_tokens, rollout.random_actions)
         common = (config, parts.curriculum, lambda group: self._play(group, sampling), *shared)

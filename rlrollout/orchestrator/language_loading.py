@@ -1,5 +1,6 @@
 """Builds the parts of a language model's run, in this process or on Ray."""
 
+import logging
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -12,6 +13,8 @@ from rlrollout.orchestrator.language_worker import LanguageWorker
 from rlrollout.orchestrator.placement import Learners, Placement, place_learner, place_policy_sampler, place_training
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.store.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 
 async def place_parts(
@@ -27,10 +30,17 @@ async def place_parts(
         return local.learners, LocalCrew(LanguageWorker(config, environment, chat, local.sampler)), local
 
     from rlrollout.orchestrator.cluster.connection import connect
+
+    cluster = await connect(config, progress, stack)  # before anything imports Ray, which reads its settings then
     from rlrollout.orchestrator.cluster.learners import RayLearners
     from rlrollout.orchestrator.cluster.workers import RayCrew
 
-    cluster = await connect(config, progress, stack)
+    at_once = (config.rollout.max_staleness + 1) * config.rollout.groups_per_step
+    if config.ray.worker_count > at_once and not config.rollout.steps:
+        logger.warning(
+            f"At most {at_once} groups run at once, so some of the {config.ray.worker_count} workers will be idle. "
+            "Raise rollout.groups_per_step or rollout.max_staleness."
+        )
 
     async def start_crew() -> Crew[LanguageWorker]:
         if config.ray.worker_count:

@@ -100,6 +100,7 @@ class Orchestrator[Batch]:
             self._warm_start = await unless_stopped(self.trainee.warm_start(), self._stop)
             await self._save()
         await self._source.start()
+        self.folder.unfinished_episodes.unlink(missing_ok=True)  # the source has taken up those that it can
         if self._step == 0 or self._due(config.eval.every):
             await self._evaluate()
         self._timing.restart()

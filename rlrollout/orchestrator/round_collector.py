@@ -31,8 +31,10 @@ class RoundCollector(Collector):
 
     async def next_batch(self, version: int, sampler_version: int) -> list[Group]:
         self._next_version, self._sampler_version, rollout = version, sampler_version, self._rollout
-        carry = sampler_version + rollout.max_staleness > version
-        self._sampled = await self._rounds.sample(rollout, self._play_fragment, self._accept, carry=carry)
+        oldest_next_time = version + 1 - rollout.max_staleness
+        self._sampled = await self._rounds.sample(
+            rollout, self._play_fragment, self._accept, carry_from=oldest_next_time
+        )
         if not (batch := self._sampled.batch.groups):
             raise RunError(f"{self._sampled.shortfall} Raise rollout.deadline, or lower rollout.groups_per_step.")
         self.health.observe_shortfall(self._sampled.shortfall)

@@ -24,17 +24,23 @@ class Rounds[W]:
         self.waiting: deque[Batch] = deque()
 
     async def sample(
-        self, budget: Budget, job: Job[W], accept: Callable[[Batch], Batch] | None = None, *, carry: bool = True
+        self, budget: Budget, job: Job[W], accept: Callable[[Batch], Batch] | None = None, *, carry_from: int = 0
     ) -> Sampled:
-        """`accept` is shown each fragment as it joins, and returns the part that counts."""
+        """`accept` is shown each fragment as it joins, and returns the part that counts.
+
+        A surplus of a version before `carry_from` would be too old next time, so it joins now.
+        """
         deadline, wanted = time.monotonic() + budget.deadline, budget.steps or 1
         fragments: list[Batch] = []
         steps = rounds = empty_rounds = 0
         shortfall = None
         while True:
             self._gather()
-            while self.waiting and (steps < wanted or not (carry and budget.steps)):
+            for _ in range(len(self.waiting)):
                 fragment = self.waiting.popleft()
+                if budget.steps and steps >= wanted and fragment.version >= carry_from:
+                    self.waiting.append(fragment)
+                    continue
                 empty_rounds = 0 if fragment.env_steps else empty_rounds
                 fragments.append(fragment := accept(fragment) if accept else fragment)
                 steps += fragment.agent_steps if budget.agent_steps else fragment.env_steps
@@ -49,6 +55,10 @@ class Rounds[W]:
             empty_rounds += await self._round(job, min(left, budget.round_timeout or left))
             rounds += 1
         return Sampled(fragments, rounds, sum(each.env_steps for each in self.waiting), shortfall)
+
+    def forget_older_than(self, versions: int) -> None:
+        self._gather()
+        self.waiting = deque(each for each in self.waiting if self._crew.version - each.version <= versions)
 
     async def halt(self) -> None:
         self._gather(raising=False)

@@ -17,7 +17,7 @@ async def serve_environment(
 ) -> None:
     """Serves until it is cancelled. `announce` gets the URL and the number of sessions, once clients can connect."""
     token = secret_for(host, TOKEN_VARIABLE)
-    config = load_config(source, overrides, needs_model=False)
+    config = load_config(source, overrides, needs_model=False).replace("ray", workers=0)
     if config.env.kind == "proxy":
         raise InputError("env.kind: a proxy has no environment to serve. Start it with rlrollout train.")
     if config.env.kind == "gymnasium":

@@ -77,6 +77,7 @@ class VectorPlayer:
             table.close()
 
     def _begin(self, table: Table, seed: int, version: int) -> Episode:
+        self._on_step()
         table.begin(episode := ControlEpisode(f"seed {seed}", 0, 0, first_version=version), seed)
         return episode
 

@@ -120,7 +120,7 @@ class Scorer:
         is_text = isinstance(task.prompt, str)
         ids = [[token for turn in episode.turns for token in turn.completion_ids] for episode in episodes]
         return {
-            **{name: [task.columns.get(name)] * len(episodes) for name in self._columns},
+            **{name: [task.columns.get(name)] * len(episodes) for name in (*self._columns, *task.columns)},
             "prompts": [task.prompt] * len(episodes),
             "completions": [episode.text if is_text else _exchange(episode) for episode in episodes],
             "completion_ids": ids if any(ids) else None,  # a server gets only text

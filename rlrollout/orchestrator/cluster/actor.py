@@ -57,8 +57,8 @@ class Actor[Held]:
         config = self._config if self._has_gpu else self._config.replace("model", device="cpu")
         names = [getattr(config.env, "token_variable", None), "TRANSFORMERS_VERBOSITY"]
         variables = {name: os.environ[name] for name in names if name and name in os.environ}
-        for path in sorted(parcel.files):
-            await self._send(path)
+        for path, source in parcel.files.items():
+            await self._send(path, source)
         try:
             async with asyncio.timeout(LOADING_TIMEOUTS * self._timeout):
                 root: Path = await self._run(_open, True, pickle.dumps(opener), config, variables)
@@ -95,8 +95,8 @@ class Actor[Held]:
                 await asyncio.wait_for(self._run(Host.leave, True), _LEAVING_SECONDS)
         self.give_up("the run ended")
 
-    async def _send(self, path: Path) -> None:
-        with await asyncio.to_thread(path.open, "rb") as file:
+    async def _send(self, path: Path, source: Path) -> None:
+        with await asyncio.to_thread(source.open, "rb") as file:
             while True:
                 chunk = await asyncio.to_thread(file.read, CHUNK_BYTES)
                 try:

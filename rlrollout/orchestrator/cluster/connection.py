@@ -6,12 +6,14 @@ import math
 import os
 import secrets
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -81,7 +83,8 @@ def set_ray_defaults(on_loopback: bool) -> None:
 async def connect(config: Config, progress: Progress, stack: AsyncExitStack) -> Cluster:
     settings, address = config.ray, config.ray.address or "local"
     host, _, port = address.rpartition(":")
-    inputs = await asyncio.to_thread(inputs_of, config) if settings.worker_count else Parcel()
+    copies = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlrollout-inputs-")))
+    inputs = await asyncio.to_thread(inputs_of, config, copies) if settings.worker_count else Parcel()
     progress.begin("starting Ray" if address == "local" else f"joining Ray at {address}")
     set_ray_defaults(address == "local" or (bool(host) and is_loopback(host.strip("[]"))))
     if host:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Concatenate, Self
 
@@ -23,7 +24,7 @@ from rlrollout.learner.learner import Learner
 from rlrollout.learner.team import Team
 from rlrollout.model.device import choose_device
 from rlrollout.model.portable import to_arrays
-from rlrollout.orchestrator.cluster.actor import Actor
+from rlrollout.orchestrator.cluster.actor import LOADING_TIMEOUTS, Actor
 from rlrollout.orchestrator.cluster.connection import Cluster
 from rlrollout.orchestrator.cluster.shipping import CHUNK_BYTES, Parcel, under
 from rlrollout.orchestrator.placement import LocalLearner, checkpoints_to_restore, place_learner
@@ -55,11 +56,11 @@ class _Seat:
         def meet() -> None:
             if is_loopback(host):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-            store = self._store if self._leads else TCPStore(host, port)
+            store = self._store if self._leads else TCPStore(host, port, timeout=limit)
             backend = "nccl" if choose_device(self._config.model).type == "cuda" else "gloo"
-            distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size)
+            distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=limit)
 
-        self._leads = team.rank == 0
+        self._leads, limit = team.rank == 0, timedelta(seconds=LOADING_TIMEOUTS * self._config.ray.timeout)
         if team.size > 1:
             await asyncio.to_thread(meet)
         self._local = await place_learner(self._config, checkpoint, self._stack, team)

@@ -1,7 +1,8 @@
 """Which files another machine needs, and where they lie once they are there. No disk is taken to be shared."""
 
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,29 +21,30 @@ _NOT_FOR_LOADING = ("optimizer.safetensors", "state.json")
 
 @dataclass
 class Parcel:
-    files: set[Path] = field(default_factory=set)
+    files: dict[Path, Path] = field(default_factory=dict)  # by the path that the config knows: where to read it
+
+    def add(self, files: Iterable[Path]) -> None:
+        self.files |= {file: file for file in files if file.is_file()}
 
     def add_folder(self, folder: Path) -> None:
-        self.files.update(file for file in folder.rglob("*") if file.is_file())
+        self.add(folder.rglob("*"))
 
     def add_model(self, name: str | None) -> None:
         """A model from the Hub is left to each machine."""
         if name and Path(name).is_absolute():
-            self.files.update(f for f in Path(name).iterdir() if f.is_file() and f.name not in _NOT_FOR_LOADING)
+            self.add(file for file in Path(name).iterdir() if file.name not in _NOT_FOR_LOADING)
             self.add_model(adapter_base(name))
 
 
-def inputs_of(config: Config) -> Parcel:
-    """What a rollout worker reads."""
+def inputs_of(config: Config, copies: Path) -> Parcel:
+    """What a rollout worker reads. All but the model is copied, so that a later worker gets the same as the first."""
     parcel, code_folders = Parcel(), set()
 
     def note(key: str, name: str) -> str:
-        if key == "model.name" and config.env.kind != "gymnasium":
-            parcel.add_model(name)
-        elif key.startswith(("env.", "ray.")):
+        if key.startswith(("env.", "ray.")):
             if not (path := Path(name)).exists():
                 raise not_found(key, path)
-            parcel.add_folder(path) if path.is_dir() else parcel.files.add(path)
+            parcel.add(path.rglob("*") if path.is_dir() else [path])
             if path.suffix == ".py" and key.startswith("env."):
                 code_folders.add(path.parent)
         return name
@@ -51,12 +53,19 @@ def inputs_of(config: Config) -> Parcel:
     for folder in code_folders:
         size = 0
         for count, file in enumerate(_neighbours(folder), 1):
-            parcel.files.add(file)
+            parcel.add([file])
             if count > _MOST_NEIGHBOURS or (size := size + file.stat().st_size) > _MOST_NEIGHBOUR_BYTES:
                 raise InputError(
                     f"Ray's workers are sent the folder of your code, and '{folder}' holds more than "
                     f"{_MOST_NEIGHBOURS} files or {_MOST_NEIGHBOUR_BYTES >> 20} MB. Give the code a folder of its own."
                 )
+    for number, file in enumerate(parcel.files):
+        try:
+            parcel.files[file] = shutil.copyfile(file, copies / str(number))
+        except OSError as error:
+            raise InputError(f"Cannot copy '{file}' for Ray's workers: {error.strerror}.") from None
+    if config.env.kind != "gymnasium":
+        parcel.add_model(config.model.name)
     return parcel
 
 
