@@ -27,6 +27,13 @@ def growth(label, sizes, job, allowed=10):
     return report(label, figures, "grows no faster than the job", met)
 
 
+def context(scratch, tokens):
+    Workload(0, unrelated(tokens, tokens), groups=1, size=4).write(scratch, 1)
+    shutil.rmtree(scratch / "run", ignore_errors=True)
+    peak = measure([RLROLLOUT, "train", "config.yaml"], scratch).peak_gb
+    return read_lines(scratch / "run" / "metrics.jsonl")[0]["step_seconds"], peak
+
+
 def commands(scratch):
     from rich.console import Console
 
@@ -72,12 +79,6 @@ def run(scratch):
         )
         return measured("train", "rows.yaml")
 
-    def context(tokens):
-        Workload(0, unrelated(tokens, tokens), groups=1, size=4).write(scratch, 1)
-        shutil.rmtree(scratch / "run", ignore_errors=True)
-        peak = measured("train", "config.yaml")[1]
-        return read_lines(scratch / "run" / "metrics.jsonl")[0]["step_seconds"], peak
-
     def connections(count):
         from rlrollout import EnvPool
 
@@ -105,6 +106,6 @@ def run(scratch):
     yield growth("curriculum, tasks", (100_000, 1_000_000), lambda rows: task_file(rows, "tiered"))
     yield growth("connections, 100 steps each", (26, 256), connections)
     # Attention's products grow with the square: for this model the arithmetic is 18 times as much.
-    yield growth("a step, context tokens", (800, 8000), context, allowed=18)
+    yield growth("a step, context tokens", (800, 8000), lambda tokens: context(scratch, tokens), allowed=18)
     shutil.rmtree(scratch / "run")
     commands(scratch)  # last, since a child's peak memory starts from this process's own

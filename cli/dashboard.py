@@ -17,7 +17,6 @@ from .wording import figure
 
 _WIDE = 110
 _LINES_BESIDE_STEPS = 19
-_MOST_WORKER_LINES = 8
 
 # A wide heading, a narrow heading, and the cell.
 _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
@@ -38,13 +37,14 @@ _STEP_COLUMNS: list[tuple[str, str, Callable[[Json], str]]] = [
 def dashboard(progress: Progress, width: int, height: int) -> RenderableType:
     groups, workers = list(progress.recent_groups), progress.workers()
     beside = _LINES_BESIDE_STEPS + 2 * any("curriculum" in step for step in progress.metrics[-1:]) + bool(progress.url)
-    beside += min(len(workers), _MOST_WORKER_LINES + 1) + 3 * bool(workers)
+    listed = min(len(workers), max(2, height - beside - 3))
+    beside += listed + 2 * bool(workers)  # their heading and footing take the place of two groups
     return Group(
         _heading(progress),
         activity_bar(progress),
         _steps(progress.metrics[-max(1, min(12, height - beside)) :], width >= _WIDE),
-        _groups(groups[-4:]),
-        *([_workers(workers)] if workers else []),
+        _groups(groups[-2 if workers else -4 :]),
+        *([_workers(workers, listed)] if workers else []),
         _notes(progress, groups[-1][1] if groups else []),
     )
 
@@ -96,12 +96,12 @@ def _groups(groups: list[tuple[str, list[Episode]]]) -> RenderableType:
     return Group("", table)
 
 
-def _workers(workers: list[Json]) -> RenderableType:
+def _workers(workers: list[Json], most: int) -> RenderableType:
     """With too many to list, those in trouble come first."""
     table = _table()
     for heading in ("worker", "state", "host", "in flight", "sampled for", "replaced"):
         table.add_column(heading, no_wrap=True)
-    shown = sorted(workers, key=lambda worker: worker["state"] == "healthy")[:_MOST_WORKER_LINES]
+    shown = sorted(workers, key=lambda worker: worker["state"] == "healthy")[:most]
     for worker in sorted(shown, key=lambda worker: worker["worker"]):
         cells = [worker[key] for key in ("worker", "state", "host", "in_flight")]
         cells += [wording.duration(worker["busy_seconds"]), worker["replacements"]]

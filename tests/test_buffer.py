@@ -1,10 +1,18 @@
+import asyncio
 from itertools import count
+from time import monotonic
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlrollout.buffer.group_buffer import GroupBuffer
+from rlrollout.config.loading import load_config
 from rlrollout.config.schema import RolloutConfig
+from rlrollout.curriculum.choice import make_curriculum
+from rlrollout.orchestrator.collector import Collector
+from rlrollout.orchestrator.health import Health
+from rlrollout.orchestrator.progress import Progress
 from rlrollout.types import Group, Task
 
 
@@ -82,3 +90,25 @@ def test_any_timing_keeps_the_bound_loses_nothing_and_never_stalls(size, stalene
             loop.buffer.finish(group)
     left = [group.id for group in loop.buffer.ready + loop.buffer.running]
     assert sorted(trained + discarded + left) == list(loop.born)
+
+
+@pytest.mark.parametrize(("sampler_share", "overlaps"), [(1.0, False), (0.1, True)])
+def test_groups_start_during_learning_only_if_sampling_left_the_device_idle(sampler_share, overlaps):
+    async def play(group):
+        await asyncio.sleep(0.01)
+        for episode in group.episodes:
+            episode.reward = episode.member
+
+    async def groups_running_during_the_second_step():
+        config, progress = load_config("quickstart", ["rollout.max_staleness=1"]), Progress()
+        curriculum = make_curriculum([Task("a", "b")], config.curriculum, config.env, 0)
+        collector = Collector(config, curriculum, play, Health(config), progress, lambda: sampler_share * monotonic())
+        for version in (0, 1):
+            await collector.next_batch(version, version)
+            collector.settle_batch()
+            running = progress.groups_running
+            await asyncio.sleep(0.05)
+        await collector.halt()
+        return running
+
+    assert bool(asyncio.run(groups_running_during_the_second_step())) == overlaps

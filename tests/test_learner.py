@@ -185,4 +185,11 @@ def test_micro_batches_hold_each_sample_once_within_the_budget(sequences, budget
     assert sorted(index for part in parts for index in part) == list(range(len(samples)))
     for part in parts:
         prefixes = {tuple(sequences[index][:end]) for index in part for end in range(1, len(sequences[index]))}
-        assert len(prefixes) <= budget or len(part) == 1
+        first = len(sequences[part[0]]) - 1
+        assert len(prefixes) <= max(budget, first + min(first, budget) // 2)
+
+
+def test_a_group_with_a_prompt_over_the_budget_computes_it_once():
+    samples = [Sample([task] * 2000 + [member] * 30, [2029], [0.0]) for task in (1, 2) for member in range(3, 11)]
+    assert split_by_budget(samples, 768) == [list(range(8)), list(range(8, 16))]
+    assert len(split_by_budget(samples, 1)) == 16

@@ -28,6 +28,19 @@ def test_the_view_fits_leads_with_what_matters_and_shows_replies_as_text(project
     assert "…" not in text and len(text.splitlines()) <= 24
 
 
+def test_the_view_lists_workers_with_those_in_trouble_first(project):
+    with rlrollout.Run("cartpole", ["run.steps=5", "eval.tasks=1"]) as run:
+        run.wait()
+    fine = {"state": "healthy", "host": "node", "in_flight": 1, "busy_seconds": 3, "replacements": 0}
+    run.progress.workers = lambda: [fine | {"worker": n} for n in range(40)] + [fine | {"worker": 40, "state": "lost"}]
+    console = Console(width=80, height=24)
+    with console.capture() as capture:
+        console.print(import_module("rlrollout.cli.dashboard").dashboard(run.progress, 80, 24))
+    text = capture.get()
+    assert re.search(r"40 +lost", text) and "40 of 41 workers healthy" in text and "steps/s" in text
+    assert len(text.splitlines()) <= 24
+
+
 def test_a_terminal_gets_the_live_view(project, executable):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}

@@ -38,7 +38,7 @@ class MemoryPlan:
     def shrink(self, largest_pass: int, longest_episode: int) -> None:
         """After running out of memory."""
         if largest_pass > longest_episode:
-            self.budget = max(1, largest_pass // 2)
+            self.budget = max(1, min(self.budget, largest_pass) // 2)
             logger.warning(f"Out of memory, so learner.micro_batch_tokens is now {self.budget}.")
         elif self._forced is None and longest_episode <= self._room:
             self._room = longest_episode * 3 // 4

@@ -39,21 +39,25 @@ class Sample:
 
 
 def split_by_budget(samples: list[Sample], budget: int) -> list[list[int]]:
-    """Indices of the samples of each micro-batch. A sample is never cut: one over the budget goes alone."""
+    """Indices of the samples of each micro-batch. A sample is never cut.
+
+    A pass may exceed a long first sample by up to half the budget, or each member would compute a long prompt again.
+    """
     order = sorted(range(len(samples)), key=lambda index: samples[index].tokens)
     inputs = [samples[index].inputs for index in order]
     # In sorted order, a sequence shares the most with the one before it.
     added = [len(inputs[0]), *(len(after) - common_length(before, after) for before, after in pairwise(inputs))]
     even_share = sum(added) / math.ceil(sum(added) / budget) + max(map(len, inputs))
     parts: list[list[int]] = []
-    size = 0
+    size, limit = 0, 0.0
     for index, tokens, new in zip(order, inputs, added, strict=True):
-        if parts and size + new <= min(budget, even_share):
+        if parts and size + new <= limit:
             parts[-1].append(index)
             size += new
         else:
             parts.append([index])
             size = len(tokens)
+            limit = max(min(budget, even_share), size + min(size, budget) // 2)
     return parts
 
 

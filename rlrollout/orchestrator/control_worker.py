@@ -64,9 +64,13 @@ class ControlWorker:
         return await self._timed(play_all)
 
     async def close(self) -> None:
+        def close_players() -> None:
+            for player in self._players.values():
+                player.close()
+
         self._closed = True
         with suppress(TimeoutError):  # an environment hangs
-            await asyncio.wait_for(self.thread.run(lambda: [player.close() for player in self._players.values()]), 2)
+            await asyncio.wait_for(self.thread.run(close_players), 2)
         self.thread.close()
 
     def _player(self, size: int, *names: int) -> VectorPlayer:

@@ -26,10 +26,10 @@ class PackedProduct:
         whole = (torch.cat(list(weights)) if len(weights) > 1 else weights[0]).detach().to("cpu", self._dtype)
         reorder = torch.ops.mkldnn._reorder_linear_weight
         self.release()
-        self.pieces = [reorder(piece, _TYPICAL_ROWS) for piece in whole.split(self._rows_in_a_piece)]
+        self.pieces: list[Tensor] = [reorder(piece, _TYPICAL_ROWS) for piece in whole.split(self._rows_in_a_piece)]
 
     def release(self) -> None:
-        self.pieces: list[Tensor] = []
+        self.pieces = []
         self._inputs: Tensor | None = None
         self._unclaimed: dict[int, Tensor] = {}
 
