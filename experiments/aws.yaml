@@ -66,9 +66,10 @@ env:
 warm_start:
   demonstrations: {warmup: 12, beginner: 280, intermediate: 6}
   epochs: 2
+  rehearse: 2 # without this, it forgets the rarer single commands
 
 curriculum:
-  review_share: 0.3 # with less, it forgets the rarer single commands
+  review_share: 0.2
 
 rollout:
   max_turns: 6

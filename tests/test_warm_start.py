@@ -2,6 +2,7 @@ import pytest
 import tiny
 import torch
 
+import rlrollout
 from rlrollout.config.schema import ModelConfig
 from rlrollout.envs.transcripts import Transcript
 from rlrollout.model.chat import Chat
@@ -91,3 +92,12 @@ def test_an_environment_without_solutions_exits_2_and_leaves_no_run(cli, project
     result = cli("train", project.config, "warm_start.demonstrations=4")
     assert result.exit_code == 2 and "a method 'solution'" in result.stderr
     assert not (project.run / "summary.json").exists()
+
+
+def test_rehearsal_goes_on_imitating_during_rl_and_after_a_resume(project):
+    tiny.write_lines(project.folder / "shown.jsonl", [{"prompt": "say it", "completion": "cat"}])
+    settings = ["warm_start={path:shown.jsonl,epochs:1,lr:1e-6,rehearse:1}", "learner.lr=0.01", "eval.tasks=0"]
+    rlrollout.train(project.config, [*settings, "run.steps=5"])
+    rlrollout.train(project.config, [*settings, "run.steps=20"], resume=True)
+    losses = [step["rehearsal_loss"] for step in project.lines("metrics.jsonl")]
+    assert len(losses) == 20 and losses[-1] < losses[0] / 3

@@ -51,6 +51,7 @@ class WarmStartConfig(Section):
     epochs: PositiveCount = 3
     batch_size: PositiveCount = 16
     lr: Positive | None = None
+    rehearse: Count = 0
 
     @property
     def enabled(self) -> bool:
@@ -177,6 +178,8 @@ class Config(Section):
             raise ValueError("with distill.weight=0 and no weight on the reward, there is nothing to learn from")
         if isinstance(env, DatasetConfig) and not env.reward and (not self.distils or self.eval.tasks):
             raise ValueError("env.reward may be empty only with distill.teacher and eval.tasks=0")
+        if self.warm_start.rehearse and not self.warm_start.enabled:
+            raise ValueError("warm_start.rehearse needs warm_start.path or warm_start.demonstrations")
         if isinstance(env, ProxyConfig) and env.max_queued_turns < self.rollout.groups_per_step:
             raise ValueError("env.max_queued_turns cannot be less than rollout.groups_per_step")
         return self

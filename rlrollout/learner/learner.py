@@ -1,10 +1,11 @@
 """Trains the policy on one batch of groups at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ from rlrollout.model.loading import cast_weights, load_module, load_policy, rest
 from rlrollout.model.network import Network
 from rlrollout.model.source import naming
 from rlrollout.types import Episode, Group, Json
+
+_REHEARSAL_WEIGHT = 0.3  # enough to hold a skill against drift; a mastered example adds almost no gradient
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Learner:
             to_come += dtype.itemsize * module.num_parameters()
         self.memory = MemoryPlan(config.learner, module.config, dtype, device, free_bytes(device) - to_come)
 
-    def train(self, groups: list[Group]) -> Json | None:
+    def train(self, groups: list[Group], rehearsed: Sequence[Episode] = ()) -> Json | None:
         """One step, and its metrics. None means that the gradient was not finite, and nothing changed."""
         config = self._config.learner
         rate = self.rate * scheduled_share(config, self.version + 1, self._config.run.steps)
@@ -81,9 +84,11 @@ class Learner:
 
         def first_pass() -> dict[str, float]:
             batches[:] = self.pack(groups)
-            return self.backward(batches)
+            metrics = self.backward(batches)
+            return metrics | ({"rehearsal_loss": self._imitation(examples, _REHEARSAL_WEIGHT)} if examples else {})
 
-        samples, epochs = [Sample.of(episode) for group in groups for episode in group.scored], []
+        examples, epochs = list(map(Sample.of, rehearsed)), []
+        samples = [*examples, *(Sample.of(episode) for group in groups for episode in group.scored)]
         for epoch_number in range(config.epochs):
             metrics = self.backward(batches) if epoch_number else self._within_memory(first_pass, samples)
             metrics["grad_norm"] = self.optimizer.update(rate)
@@ -98,7 +103,7 @@ class Learner:
         sizes = {"tokens_trained": sum(len(b.sampled) for b in own), "tokens_packed": sum(b.tree.size for b in own)}
         gap = self._team.total({"sum": float(gaps.sum()), "count": len(gaps)})
         return {
-            **{key: sum(epoch[key] for epoch in epochs) / len(epochs) for key in epochs[0]},
+            **{key: fmean(epoch[key] for epoch in epochs if key in epoch) for key in epochs[0]},
             "logprob_gap": gap["sum"] / gap["count"] if gap["count"] else None,
             "lr": rate,
             "updates": len(epochs),
@@ -108,18 +113,10 @@ class Learner:
     def imitate(self, episodes: list[Episode], rate: float) -> float | None:
         """One supervised update on the episodes' replies. Returns the loss, or None if the gradient was not finite."""
         samples = [Sample.of(episode) for episode in episodes]
-        tokens = sum(len(sample.positions) for sample in samples)
 
         def gather_gradient() -> float:
-            total, passes = 0.0, self._team.passes(samples, self.memory.budget)
             self.optimizer.begin()
-            for indices in passes:
-                tree = PackedTree([samples[index] for index in indices or [0]], self.network)
-                with self._pass_over(tree):
-                    loss = -tree.logprobs(self.network, 1.0).sum() * bool(indices) / tokens
-                self.optimizer.backward(loss)
-                total += float(loss.detach())
-            return sum(self._team.gather(total))
+            return self._imitation(samples, 1.0)
 
         total = self._within_memory(gather_gradient, samples)
         return total if math.isfinite(self.optimizer.update(rate)) else None
@@ -216,6 +213,17 @@ class Learner:
         self.optimizer.refresh_working_copies()
         self.optimizer.restore(folder)
         self.version = version
+
+    def _imitation(self, samples: list[Sample], weight: float) -> float:
+        """Adds to the gradient, and returns the mean loss of a token."""
+        total, tokens = 0.0, sum(len(sample.positions) for sample in samples)
+        for indices in self._team.passes(samples, self.memory.budget):
+            tree = PackedTree([samples[index] for index in indices or [0]], self.network)
+            with self._pass_over(tree):
+                loss = -tree.logprobs(self.network, 1.0).sum() * bool(indices) / tokens
+            self.optimizer.backward(weight * loss)
+            total += float(loss.detach())
+        return sum(self._team.gather(total))
 
     def _whole_masters(self) -> dict[str, Tensor]:
         return {name: self.optimizer.whole(name, master) for name, master in self.optimizer.masters.items()}

@@ -75,23 +75,26 @@ class LanguageTrainee(Trainee[list[Group]]):
         parts = self._parts
         if added := parts.curriculum.added:
             await parts.environment.check_tasks(added)
-        if not resumed and self._config.warm_start.enabled:
+        if self._config.warm_start.enabled and (not resumed or self._config.warm_start.rehearse):
             self._examples = await warm_start.gather_examples(
                 self._config, parts.environment, parts.chat, parts.tasks.train, parts.transcripts, self._progress
             )
-            self.needs_warm_start = bool(self._examples)
+            self.needs_warm_start = bool(self._examples) and not resumed
         return chain(map(prompt_key, parts.curriculum.tasks), (each.key for each in parts.transcripts))
 
     async def warm_start(self) -> Json:
         figures = await warm_start.imitate(self._config, self._parts.learners, self._examples, self._progress)
         await self.publish()
-        self._examples, self.needs_warm_start = [], False
+        self.needs_warm_start = False
         return figures
 
     async def train(self, batch: list[Group], will_publish: bool) -> Json | None:
+        # In their order, in which skills take turns.
+        examples, each_step = self._examples, self._config.warm_start.rehearse if self._examples else 0
+        rehearsed = [examples[(self.version * each_step + place) % len(examples)] for place in range(each_step)]
         if self._parts.local and will_publish:
-            return await self._parts.local.train_and_publish(batch)
-        return await self._parts.learners.call(Learner.train, batch)
+            return await self._parts.local.train_and_publish(batch, rehearsed)
+        return await self._parts.learners.call(Learner.train, batch, rehearsed)
 
     async def publish(self) -> None:
         await self.crew.publish(await self._parts.learners.weights(), self.version)

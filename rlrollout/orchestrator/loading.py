@@ -79,7 +79,7 @@ async def _load_language(
     if isinstance(config.env, ProxyConfig):
         proxy = await check_proxy(config.env, stack)
         proxy.reserve_port(config.env, stack)
-    demonstrates = bool(config.warm_start.demonstrations) and not resumed
+    demonstrates = config.warm_start.demonstrations and (config.warm_start.rehearse or not resumed)
     if demonstrates or not config.ray.worker_count:
         await open_slots(environment, tasks, progress)
     chat = await load_chat(config, environment, tasks.train + tasks.held_out, progress, training=True)

@@ -24,7 +24,7 @@ from rlrollout.model.portable import to_arrays
 from rlrollout.sampler.engine import Engine
 from rlrollout.sampler.local import LocalSampler
 from rlrollout.store.checkpoints import Checkpoint
-from rlrollout.types import Group, Json
+from rlrollout.types import Episode, Group, Json
 
 
 async def _run_on[Result](thread: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -85,7 +85,7 @@ class Placement:
     overlapped: bool  # the two can run at once
     judge: LocalSampler | None = None  # the starting model, for a proxy that judges with it
 
-    async def train_and_publish(self, batch: list[Group]) -> Json | None:
+    async def train_and_publish(self, batch: list[Group], rehearsed: list[Episode]) -> Json | None:
         """Where the two take turns, the step borrows the sampler's memory, and leaves it with the new weights."""
         engine = self.sampler.engine
 
@@ -93,13 +93,13 @@ class Placement:
             weights = learner.network.trainable()
             engine.release_weights(weights)
             try:
-                return learner.train(batch)
+                return learner.train(batch, rehearsed)
             finally:  # if the step fails, these are the weights that it had
                 engine.load_weights(weights, learner.version)
 
         if not self.overlapped and engine.version == self.learners.version:
             return await self.learners.call(in_the_samplers_memory)
-        return await self.learners.call(Learner.train, batch)
+        return await self.learners.call(Learner.train, batch, rehearsed)
 
 
 class _FreshThreads(ThreadPoolExecutor):
