@@ -23,6 +23,7 @@ test-gpu: .venv/.all
 format: .venv/.all
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/python docs/write_keys.py
 
 # ONLY picks benchmarks by name: make bench ONLY="step learning"
 bench: .venv/.core .venv-trl/.ready

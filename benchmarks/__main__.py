@@ -23,6 +23,10 @@ BENCHMARKS = [
     "scaling",
     "node_loss",
     "width",
+    "hopeless",
+    "kills",
+    "big_report",
+    "soak",
 ]
 
 names = sys.argv[1:] or BENCHMARKS

@@ -7,7 +7,7 @@ import typer
 
 from rlrollout.errors import InputError, RunError
 from rlrollout.orchestrator.background import Background
-from rlrollout.orchestrator.evaluation import evaluate_target, find_target
+from rlrollout.orchestrator.evaluation import EvalRequest, run_request
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.types import Json
 
@@ -20,20 +20,22 @@ from .watching import watch
 GATE_MISSED = 3
 
 
-def run_evaluation(
-    target: str | None, overrides: list[str], as_json: bool, min_success: float | None, against: str | None
-) -> None:
+def run_evaluation(request: EvalRequest, as_json: bool, min_success: float | None, max_drop: float | None) -> None:
     if min_success is not None and not 0 <= min_success <= 1:
         raise InputError(f"--min-success is a share from 0 to 1, such as 0.9, not {min_success:g}.")
+    if max_drop is not None and not (request.against and 0 <= max_drop <= 1):
+        raise InputError("--max-drop is a share from 0 to 1, such as 0.02, and needs --against.")
     progress = Progress()
-    targets = find_target(target, overrides), None if against is None else find_target(against, ())
     with closing(Background()) as background, stopping_on_signal(lambda: False):
-        outcome = background.submit(evaluate_target(*targets, progress))
+        outcome = background.submit(run_request(request, progress))
         watch(progress, outcome.done, lambda: activity_bar(progress), keep=False)
     result = outcome.result()
     print(json.dumps(result) if as_json else printable(_report(result)))
     if min_success is not None and result["success_rate"] < min_success:
         say(f"the success rate, {result['success_rate']:.1%}, is below {min_success:.1%}.", "Gate missed", "bold red")
+        raise typer.Exit(GATE_MISSED)
+    if max_drop is not None and (drop := -result["against"]["difference"]) > max_drop + 1e-9:
+        say(f"the success rate is {100 * drop:.1f} points below that of the other target.", "Gate missed", "bold red")
         raise typer.Exit(GATE_MISSED)
     if not result["scored"]:
         raise RunError(f"Every episode failed. {next(iter(result['errors']))}")
@@ -41,6 +43,8 @@ def run_evaluation(
 
 def _report(result: Json) -> str:
     rows = _rows("target", result)
+    if saved := result.get("saved"):
+        rows += [("", ""), *_rows("as saved", saved | {"target": "with the run's own rewards"})]
     if other := result.get("against"):
         low, high = (100 * bound for bound in other["difference_ci"])
         rows += [

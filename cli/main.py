@@ -18,11 +18,18 @@ app = typer.Typer(
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config overrides, such as run.steps=50.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint by held-out score, not its last.")]
 
 
 class Template(StrEnum):
     DATASET = "dataset"
     MULTI_TURN = "multi-turn"
+
+
+class Episodes(StrEnum):
+    HELD_OUT = "held-out"
+    TRAINING = "training"
 
 
 class Precision(StrEnum):
@@ -78,15 +85,28 @@ def evaluate(
         str | None, typer.Argument(help="A run, a checkpoint or a config. By default, the newest run.")
     ] = None,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     min_success: Annotated[
         float | None, typer.Option(help="Exit 3 if the success rate, from 0 to 1, is lower.")
     ] = None,
     against: Annotated[
         str | None, typer.Option(metavar="TARGET", help="Compare with another model, task by task.")
     ] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(help="Exit 3 if the success rate is more than this below that of --against.")
+    ] = None,
+    best: Best = False,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Score an OpenAI-compatible endpoint on the target's tasks.")
+    ] = None,
+    endpoint_model: Annotated[str | None, typer.Option(metavar="NAME", help="Which of its models.")] = None,
+    rescore: Annotated[
+        Episodes | None, typer.Option(help="Score the run's saved episodes with env.reward, and play nothing.")
+    ] = None,
 ) -> None:
     """Score a model on held-out tasks. For pass@k, add eval.samples=K."""
+    from rlrollout.orchestrator.evaluation import EvalRequest
+
     from .evaluating import run_evaluation
     from .terminal import reporting_errors
 
@@ -94,7 +114,41 @@ def evaluate(
         overrides = [target, *(overrides or [])]
         target = None
     with reporting_errors():
-        run_evaluation(target, overrides or [], as_json, min_success, against)
+        request = EvalRequest(
+            target, overrides or [], against, best, endpoint, endpoint_model, rescore.value if rescore else None
+        )
+        run_evaluation(request, as_json, min_success, max_drop)
+
+
+@app.command()
+def check(
+    config: Annotated[str, typer.Argument(help="A YAML file, or a shipped experiment.")],
+    overrides: Overrides = None,
+    groups: Annotated[int, typer.Option(min=1, max=4096, help="How many to play.")] = 8,
+    as_json: AsJson = False,
+) -> None:
+    """Play a few groups, save nothing, and say whether the run can learn. Exits 1 if it cannot."""
+    from .checking import run_check
+    from .terminal import reporting_errors
+
+    with reporting_errors():
+        run_check(config, overrides or [], groups, as_json)
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[Path] | None, typer.Argument(help="One run, or several to compare. By default, the newest.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="By default, report.html in the first run.")] = None,
+) -> None:
+    """Write one HTML page with a run's curves and transcripts."""
+    from rlrollout.report.page import write_report
+
+    from .terminal import reporting_errors
+
+    with reporting_errors():
+        print(write_report(runs or [], out))
 
 
 @app.command("serve-env")
@@ -132,6 +186,7 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run or a checkpoint.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     dtype: Annotated[Precision, typer.Option(help="bfloat16 halves the size.")] = Precision.FLOAT32,
+    best: Best = False,
 ) -> None:
     """Write a folder that transformers loads as it is, with any adapter merged."""
     from rlrollout.orchestrator.export import export
@@ -139,4 +194,4 @@ def export(
     from .terminal import reporting_errors
 
     with reporting_errors():
-        print(export(run, out, dtype=dtype.value))
+        print(export(run, out, dtype=dtype.value, best=best))

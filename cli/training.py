@@ -58,4 +58,6 @@ def _closing_words(summary: Json) -> str:
         lines.append(f"Most time ({spent['share']:.0%}) went to {spent['bottleneck']}. {spent['advice']}")
     evals = {result["step"]: result for result in (summary["first_eval"], summary["last_eval"]) if result}
     lines += [f"Held-out success at step {step}: {wording.success(result)}" for step, result in evals.items()]
+    if (best := summary["best_eval"]) and best["success_rate"] > summary["last_eval"]["success_rate"]:
+        lines.append(f"The best checkpoint is of step {best['step']}: {wording.success(best)}. Use it with --best.")
     return "\n".join([*lines, f"Run: {summary['run_dir']}"])

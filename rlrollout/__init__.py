@@ -8,6 +8,8 @@ _HOMES = {
     "Run": "orchestrator.run",
     "train": "orchestrator.run",
     "evaluate": "orchestrator.run",
+    "check": "orchestrator.run",
+    "write_report": "report.page",
     "export": "orchestrator.export",
     "load_config": "config.loading",
     "EnvPool": "rollout.env_pool",

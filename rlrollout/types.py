@@ -199,11 +199,11 @@ class Episode:
     def to_json(self) -> Json:
         return {"policy_version": self.policy_version, **vars(self), "turns": [vars(turn) for turn in self.turns]}
 
-    @classmethod
-    def from_json(cls, record: Json) -> Self:
+    @staticmethod
+    def from_json(record: Json) -> "Episode":
         stored = {key: value for key, value in record.items() if key != "policy_version"}
         stored["turns"] = [Turn(**turn) for turn in record["turns"]]
-        return cls(**stored)
+        return (ControlEpisode if "steps" in record else Episode)(**stored)
 
 
 @dataclass
@@ -248,6 +248,9 @@ class Group:
     @property
     def rewards_differ(self) -> bool:
         return len(set(self.rewards)) > 1
+
+    def teaches(self, distils: bool) -> bool:
+        return self.rewards_differ or (distils and len(self.scored) > 1)
 
     def settle(self, status: Status, reason: str | None = None) -> None:
         for episode in self.scored:

@@ -155,7 +155,9 @@ def test_a_dry_run_prints_each_shipped_experiment_and_writes_nothing(cli, tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
-GROUP_FILES = [file for file in sorted(experiments_folder().glob("*/*.yaml")) if file.parent.name != "aws-tasks"]
+GROUP_FILES = [
+    file for file in sorted(experiments_folder().glob("*/*.yaml")) if file.parent.name not in ("aws-tasks", "data")
+]
 
 
 @pytest.mark.parametrize("file", GROUP_FILES, ids=lambda file: file.stem)

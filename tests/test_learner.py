@@ -44,8 +44,8 @@ def test_the_gradient_is_the_same_in_any_number_of_micro_batches(model_folder, l
         batches = learner.pack(uneven_stale_groups())
         learner.backward(batches)
         gradients[len(batches)] = tiny.gradient(learner)
-    assert list(gradients) == [1, 2, 7] and gradients[1].norm() > 0.01
-    for count in (2, 7):
+    assert list(gradients) == [1, 2, 6] and gradients[1].norm() > 0.01  # a reply of one token adds no input
+    for count in (2, 6):
         torch.testing.assert_close(gradients[count], gradients[1], atol=1e-6, rtol=1e-4)
 
 

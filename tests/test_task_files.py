@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from rlrollout.config.environments import DatasetConfig
-from rlrollout.envs.tasks import prompt_key, read_tasks, split
+from rlrollout.envs.tasks import load_task_sets, prompt_key, read_tasks, split
 from rlrollout.errors import InputError
 from rlrollout.types import Task
 
@@ -82,3 +82,27 @@ def test_the_split_ignores_order_and_keeps_duplicates_together():
     assert (len(forward.held_out), len(held_out)) == (30, 10)
     assert held_out == set(map(prompt_key, backward.held_out))
     assert held_out.isdisjoint(map(prompt_key, forward.train))
+
+
+def test_columns_are_mapped_and_a_conversations_last_reply_is_its_answer(tmp_path):
+    (table := tmp_path / "a.csv").write_text("Orders\n\nQuestion;Solution\nWho?;007\n")
+    (task,) = read_tasks(
+        "env.path", table, DatasetConfig(path="a", columns={"prompt": "question", "answer": "solution"})
+    )
+    assert (task.prompt, task.columns) == ("Who?", {"answer": "007"})
+    with pytest.raises(InputError, match=r"env\.columns\.prompt=Question"):
+        read_tasks("env.path", table, DatasetConfig(path="a"))
+    with pytest.raises(InputError, match=r"no column 'soluton'\. Did you mean 'Solution'"):
+        read_tasks("env.path", table, DatasetConfig(path="a", columns={"prompt": "question", "answer": "soluton"}))
+    (chats := tmp_path / "b.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "1.10"}]}'
+    )
+    (task,) = read_tasks("env.path", chats, DatasetConfig(path="a", columns={"prompt": "messages"}))
+    assert (task.prompt, task.columns) == ([{"role": "user", "content": "Who?"}], {"answer": "1.10"})
+
+
+def test_a_task_in_both_files_is_not_held_out(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\none\ntwo\n")
+    (tmp_path / "b.csv").write_text("prompt\nTWO \nthree\n")
+    tasks = load_task_sets(DatasetConfig(path=str(tmp_path / "a.csv"), eval_path=str(tmp_path / "b.csv")), 9)
+    assert [task.prompt for task in tasks.held_out] == ["three"] and len(tasks.train) == 2

@@ -42,9 +42,8 @@ def test_reward_rises_and_the_run_folder_tells_the_story(cli, project, overrides
     assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.15
     assert [step["step"] for step in metrics] == [step["policy_version"] for step in metrics] == list(range(1, 41))
     assert [each["step"] for each in project.lines("evals.jsonl")] == [0, 15, 30, 40]
-    assert sorted(path.name for path in (project.run / "checkpoints").iterdir()) == [
-        f"step-0000{n}" for n in (24, 32, 40)
-    ]
+    kept = {int(path.name.removeprefix("step-")) for path in (project.run / "checkpoints").iterdir()}
+    assert {32, 40, project.summary["best_eval"]["step"]} <= kept <= {15, 24, 30, 32, 40} and len(kept) in (3, 4)
     assert sum(line.startswith("step ") for line in result.stderr.splitlines()) == 40 and "\x1b" not in result.stderr
     assert sum(step["tokens_sampled"] for step in metrics) == sum(
         len(episode["turns"][0]["logprobs"]) for episode in project.episodes if episode["step"]

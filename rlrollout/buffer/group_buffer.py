@@ -20,7 +20,7 @@ class _Entry:
 class GroupBuffer:
     def __init__(self, config: RolloutConfig, steps: int) -> None:
         self._batch_size, self._max_staleness, self._steps = config.groups_per_step, config.max_staleness, steps
-        self._max_refills = 2 * config.groups_per_step if config.max_refills is None else config.max_refills
+        self._max_refills = config.refills
         self._entries: dict[int, _Entry] = {}  # oldest first
         self.discarded = 0  # groups that gave up their place since the last batch
 

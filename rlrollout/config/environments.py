@@ -10,8 +10,11 @@ from rlrollout.config.section import Count, Name, NonNegative, Positive, Positiv
 
 class RewardConfig(Section):
     name: Name
+    """A built-in, or `file.py:function`."""
     weight: float = 1.0
+    """In the sum."""
     args: dict[str, Any] = {}
+    """Further keywords."""
 
     @property
     def label(self) -> str:
@@ -38,17 +41,33 @@ class EnvConfig(Section):
     other_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # of other sections, under this kind
 
     kind: str
+    """[`dataset`, `reasoning_gym`](tasks-and-rewards.md), [`python`](environments.md), [`openenv`](openenv.md),
+    [`aws`](aws.md), [`proxy`](proxy.md#keys) or [`gymnasium`](gymnasium.md). Left out, it is `python` with a `target`,
+    `openenv` with a `url`, and otherwise `dataset`."""
     path: Name | None = None
+    """The task file. `dataset` needs one; `python` and `openenv` may have one."""
     eval_path: Name | None = None
+    """Held-out tasks. Without it, part of `path` is held out."""
+    columns: dict[Name, Name] = {}
+    """What the files call our columns, as in `{prompt: question, answer: solution}`."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of `path` that is held out."""
     system: str | None = None
+    """The system message for tasks that have none."""
     reward: list[RewardConfig] = []
+    """A built-in, `file.py:function`, or a weighted list. For `dataset`, the default is `exact_match`."""
     success_reward: Name | None = None
+    """The function on which success is judged. By default the environment's verdict, or else the first."""
     success_threshold: float = 0.99
+    """Its least successful value, before weighting."""
     failure_reward: float | None = None
+    """In training, the reward for an episode that could not be scored. Null leaves it out."""
     reward_timeout: Positive = 60.0
+    """Seconds for one call of a reward function."""
     reward_workers: PositiveCount = 4
+    """The most processes that run reward functions."""
     pool_size: PoolSize | None = None
+    """Episodes that one worker plays at once. By default all that may run, up to 256, or 64 for `aws`."""
 
     _list_rewards = field_validator("reward", mode="before")(reward_entries)
 
@@ -65,15 +84,20 @@ class DatasetConfig(EnvConfig):
 
 class InteractiveConfig(EnvConfig):
     step_timeout: Positive = 60.0
+    """Seconds for one reset or step."""
 
 
 class SeededConfig(InteractiveConfig):
     """An environment that can make up its own tasks, from a seed and a tier."""
 
     seeds: Annotated[int, Field(ge=1, le=10_000_000)] = 10_000
+    """Without `path`, how many training seeds there are."""
     tiers: Annotated[list[int | Name], Field(min_length=1)] | None = None
+    """Without `path`, the tiers that `reset` is asked for, easiest first."""
     step_rewards: Literal["sum", "last"] = "sum"
+    """`last` if each reward is the score so far."""
     args: dict[str, Any] = {}
+    """Keywords for the class, or for each of a server's resets."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -89,25 +113,37 @@ class PythonConfig(SeededConfig):
 
     kind: Literal["python"] = "python"
     target: Name
+    """`file.py:Class`."""
 
 
 class OpenEnvConfig(SeededConfig):
     kind: Literal["openenv"] = "openenv"
     url: Names
+    """One or several."""
     action_field: Name | None = None
+    """By default from the server's schema."""
     observation_field: Names | None = None
+    """One or several. By default from the server's schema."""
     success_field: Name | None = None
+    """The server's name for its success flag, by default `task_achieved`."""
     tier_field: Name = "tier"
+    """The server's name for the tier."""
     token_variable: Name | None = None
+    """The environment variable that holds a bearer token."""
     reconnect_timeout: Positive = 60.0
+    """Seconds without any server before the run fails."""
 
 
 class ReasoningGymConfig(EnvConfig):
     kind: Literal["reasoning_gym"] = "reasoning_gym"
     name: Name
+    """One of the library's datasets."""
     levels: Annotated[list[Count], Field(min_length=1)] | None = None
+    """Its difficulty levels, by default all."""
     tasks_per_level: Annotated[int, Field(ge=2, le=1_000_000)] = 500
+    """How many are generated."""
     args: dict[str, Any] = {}
+    """Keywords for the generator."""
     path: None = None
     eval_path: None = None
 
@@ -117,13 +153,21 @@ class AwsConfig(InteractiveConfig):
 
     kind: Literal["aws"] = "aws"
     files: Names = ["experiments://aws-tasks"]
+    """Task templates."""
     tiers: list[Literal["warmup", "beginner", "intermediate", "advanced", "expert", "drift"]] | None = None
+    """Which to use, by default all."""
     templates: Names | None = None
+    """Which to use, by default all. It takes patterns such as `create-*`."""
     tasks_per_template: Annotated[int, Field(ge=1, le=100_000)] = 100
+    """How many are generated."""
     chaos: Annotated[float, Field(ge=0, le=10)] = 1.0
+    """Scales the chance of a silent change. See [a turn](aws.md#a-turn)."""
     patience: PositiveCount | None = None
+    """In training, an episode ends after this many commands in a row that gain nothing."""
     max_output: PositiveCount = 2000
+    """Characters of a command's output that the model sees."""
     system: str | None = "You operate an AWS account. Reply with one aws command, and then you will see its output."
+    """The system message."""
     path: None = None
     eval_path: None = None
 
@@ -138,22 +182,39 @@ class ProxyConfig(EnvConfig):
 
     kind: Literal["proxy"] = "proxy"
     host: Name = "127.0.0.1"
+    """Beyond loopback, it needs a key."""
     port: Annotated[int, Field(ge=0, le=65535)] = 30000
+    """0 takes a free one."""
     method: Literal["rl", "opd", "combine"] = "rl"
+    """How feedback becomes a gradient."""
     judge: Name | None = "local"
+    """`local`, `file.py:function`, a URL, or null for explicit feedback only."""
     judge_model: Name | None = None
+    """For a URL: the model."""
     judge_key_variable: Name | None = None
+    """For a URL: the environment variable that holds its key."""
     judge_votes: Annotated[int, Field(ge=1, le=64)] = 3
+    """For a model: samples that vote."""
     judge_temperature: NonNegative = 0.6
+    """For a model."""
     judge_max_tokens: PositiveCount = 1024
+    """For a model."""
     judge_timeout: Positive = 120.0
+    """Seconds for a function or a URL."""
     judge_workers: PositiveCount = 8
+    """Judgements at once."""
     client: Name | None = None
+    """`file.py:function`, called with the base URL to play the users."""
     record: bool = True
+    """False keeps neither text nor token ids."""
     max_requests: PositiveCount = 256
+    """Replies in progress or waiting."""
     max_queued_turns: PositiveCount = 1024
+    """Waiting for the judge, and again for the learner."""
     max_open_turns: PositiveCount = 4096
+    """How many turns await feedback, up to 8 million tokens."""
     feedback_timeout: Positive = 3600.0
+    """Seconds for which they wait."""
     path: None = None
 
     @property
@@ -191,11 +252,18 @@ class GymnasiumConfig(EnvConfig):
 
     kind: Literal["gymnasium"] = "gymnasium"
     name: Name | None = None
+    """A Gymnasium id, `module:Id`, or a PettingZoo parallel id such as `classic/rps-v2`."""
     target: Name | None = None
+    """In place of `name`: `file.py:Name`, which makes a `gymnasium.Env` or a `pettingzoo.ParallelEnv`."""
     args: dict[str, Any] = {}
+    """Keywords for either."""
     max_steps: PositiveCount | None = None
+    """Truncates an episode. By default the environment's limit, or 10,000."""
     pool_size: PoolSize = 8
+    """Copies on each worker. They step together, with one forward pass for each policy."""
     success_threshold: float | None = None  # type: ignore[assignment]
+    """The least successful return, by default the environment's `reward_threshold`. `is_success` in the last step's
+    info outranks it."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

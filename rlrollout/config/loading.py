@@ -1,7 +1,7 @@
 """From a file, an experiment's name or a mapping, plus overrides, to a checked `Config`; and back to YAML."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from rlrollout.errors import InputError, suggest
 ConfigSource = str | Path | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
+_MOST_VALUES, _DEEPEST = 100_000, 32
 
 
 def find_config(source: str | Path) -> Path:
@@ -65,6 +66,8 @@ def _read(file: Path) -> DictConfig:
     if file.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{file} is too large for a config: the limit is 1 MiB.")
     try:
+        with file.open(encoding="utf-8") as text:
+            _check_size(yaml.parse(text, yaml.SafeLoader), file)
         values = OmegaConf.load(file)
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
@@ -73,6 +76,24 @@ def _read(file: Path) -> DictConfig:
     if not isinstance(values, DictConfig):
         raise InputError(f"{file} holds a list, but a config has keys such as 'model' and 'env'.")
     return values
+
+
+def _check_size(events: Iterable[yaml.Event], file: Path) -> None:
+    """Before anything is built, since a few aliases can stand for billions of values."""
+    values, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += (
+            sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else isinstance(event, yaml.NodeEvent)
+        )
+        if values > _MOST_VALUES or len(opened) > _DEEPEST:
+            raise InputError(
+                f"{file} is too large or nested too deeply: the limit is {_MOST_VALUES:,} values, {_DEEPEST} deep."
+            )
 
 
 def _resolve(composed: DictConfig) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TextIO
@@ -15,6 +15,7 @@ from rlrollout.errors import InputError, nearest, suggest
 Rows = Iterator[tuple[str, Any]]
 
 MAX_ROW_CHARACTERS = 1 << 24
+_USUAL_PROMPT_NAMES = ("question", "problem", "messages", "instruction", "input", "query")
 _TITLE_LINES = 20  # how far down a table's header may stand
 _NAME = re.compile(r"(?:[^\W\d]\w*)?")
 
@@ -33,7 +34,8 @@ class TypedNumber(float):
         return self.text
 
 
-def read_rows(key: str, path: Path, *, needs_prompt: bool = True) -> Rows:
+def read_rows(key: str, path: Path, *, needs_prompt: bool = True, prompt: str = "prompt") -> Rows:
+    """`prompt` is what the file calls that column."""
     require_file(key, path)
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
@@ -41,11 +43,17 @@ def read_rows(key: str, path: Path, *, needs_prompt: bool = True) -> Rows:
             f"{key}: cannot tell the format of '{path.name}' from its ending. {suggest(path.suffix, _READERS)}"
         )
     try:
-        yield from _table_rows(path, needs_prompt) if reader is _table_rows else reader(path)
+        yield from _table_rows(path, needs_prompt, prompt) if reader is _table_rows else reader(path)
     except UnicodeDecodeError:
         raise InputError(f"{path.name} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8' in Excel).") from None
     except OSError as error:
         raise InputError(f"{key}: cannot read '{path}': {error}") from None
+
+
+def prompt_hint(wanted: str, names: Collection[str]) -> str | None:
+    usual = next((name for name in names if name.lower() in _USUAL_PROMPT_NAMES), None)
+    match = nearest(wanted, names) or usual
+    return match and f"Is '{match}' meant to be it? Then set env.columns.prompt={match}."
 
 
 def _open(path: Path) -> TextIO:
@@ -93,10 +101,10 @@ def _parquet_rows(path: Path) -> Rows:
         raise InputError(f"{path.name} is not a readable Parquet file: {error}") from None
 
 
-def _table_rows(path: Path, needs_prompt: bool = True) -> Rows:
+def _table_rows(path: Path, needs_prompt: bool = True, prompt: str = "prompt") -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _open(path) as file:
-        line, delimiter, header = _find_header(file, path, needs_prompt)
+        line, delimiter, header = _find_header(file, path, needs_prompt, prompt)
         reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
         start = line + 1
         try:
@@ -111,7 +119,7 @@ def _table_rows(path: Path, needs_prompt: bool = True) -> Rows:
             ) from None
 
 
-def _find_header(file: TextIO, path: Path, needs_prompt: bool) -> tuple[int, str, list[str]]:
+def _find_header(file: TextIO, path: Path, needs_prompt: bool, prompt: str) -> tuple[int, str, list[str]]:
     """The header is the first line with a `prompt` cell, and the delimiter is the one that gives it that cell.
 
     Where tasks need no prompt, it may also be the first of the widest lines that hold only names.
@@ -122,15 +130,14 @@ def _find_header(file: TextIO, path: Path, needs_prompt: bool) -> tuple[int, str
         for number, line in enumerate(islice(file, _TITLE_LINES), 1)
         for d in delimiters
     ]
-    found = next((reading for reading in readings if "prompt" in map(str.lower, reading[2])), None)
+    found = next((reading for reading in readings if prompt.lower() in map(str.lower, reading[2])), None)
     names = [reading for reading in readings if any(reading[2]) and all(map(_NAME.fullmatch, reading[2]))]
     if found is None and not needs_prompt:
         found = max(names, key=lambda reading: sum(map(bool, reading[2])), default=None)
     if found is None:
         seen = [cell for _, _, cells in sorted(readings, key=lambda each: (each[0], -len(each[2]))) for cell in cells]
-        match = nearest("prompt", seen)
-        hint = f"Is '{match}' meant to be it?" if match else f"The file starts with {seen[:4]}."
-        missing = "no column is called 'prompt'" if needs_prompt else "there is no header of one-word column names"
+        hint = prompt_hint(prompt, seen) or f"The file starts with {seen[:4]}."
+        missing = f"no column is called '{prompt}'" if needs_prompt else "there is no header of one-word column names"
         raise InputError(f"{path.name} line 1: {missing}. {hint}")
     number, _, header = found
     if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from rlrollout.config.environments import EnvConfig, InteractiveConfig, SeededConfig
-from rlrollout.envs.task_files import read_rows
-from rlrollout.errors import InputError, nearest, suggest
+from rlrollout.envs.task_files import prompt_hint, read_rows
+from rlrollout.errors import InputError, suggest
 from rlrollout.types import HELD_OUT_SEEDS, Message, Task
 
 logger = logging.getLogger(__name__)
@@ -69,11 +69,13 @@ def make_task(place: str, row: Any, config: EnvConfig) -> Task:
     if not isinstance(row, Mapping):
         raise InputError(f'{place}: expected an object such as {{"prompt": "..."}}, not {type(row).__name__}.')
     columns = {_column_name(name): value for name, value in row.items()}
+    if config.columns:
+        columns = _renamed(columns, config.columns)
     interactive = isinstance(config, InteractiveConfig)
     if "prompt" not in columns and not interactive:
-        match = nearest("prompt", columns)
-        hint = f"Is '{match}' meant to be it?" if match else f"It has: {', '.join(columns)}."
-        raise InputError(f"{place}: there is no 'prompt'. {hint}")
+        wanted = config.columns.get("prompt", "prompt")
+        hint = prompt_hint(wanted, columns) or f"It has: {', '.join(columns)}."
+        raise InputError(f"{place}: there is no '{wanted}'. {hint}")
     if not isinstance(columns.get("system"), str | None):
         raise InputError(f"{place}: 'system' must be text.")
     prompt = columns.pop("prompt", None)
@@ -81,6 +83,18 @@ def make_task(place: str, row: Any, config: EnvConfig) -> Task:
         columns["seed"] = _checked_seed(place, columns, prompt)
     prompt = "" if interactive and not prompt else checked_messages(place, prompt)
     return Task(place, prompt, columns.get("system") or config.system, columns, interactive)
+
+
+def _renamed(columns: dict[str, Any], sources: dict[str, str]) -> dict[str, Any]:
+    """A mapped conversation that ends with the assistant's reply gives that as its answer, and must not show it."""
+    by_lower = {name.lower(): name for name in columns}
+    found = {new: by_lower[old.lower()] for new, old in sources.items() if old.lower() in by_lower}
+    renamed = {name: value for name, value in columns.items() if name not in found.values()}
+    renamed |= {new: columns[old] for new, old in found.items()}
+    match renamed.get("prompt"):
+        case [_, *_, {"role": "assistant"} as reply] if found.get("prompt", "prompt") != "prompt":
+            return {"answer": reply.get("content")} | renamed | {"prompt": renamed["prompt"][:-1]}
+    return renamed
 
 
 def _checked_seed(place: str, columns: dict[str, Any], prompt: Any) -> int:
@@ -115,10 +129,21 @@ def checked_messages(place: str, prompt: Any) -> str | list[Message]:
 
 
 def read_tasks(key: str, path: str, config: EnvConfig) -> list[Task]:
-    rows = read_rows(key, Path(path), needs_prompt=not isinstance(config, InteractiveConfig))
-    tasks = [make_task(place, row, config) for place, row in rows]
+    rows = read_rows(
+        key,
+        Path(path),
+        needs_prompt=not isinstance(config, InteractiveConfig),
+        prompt=config.columns.get("prompt", "prompt"),
+    )
+    tasks, missing = [], {name.lower(): name for name in config.columns.values()}
+    for place, row in rows:
+        tasks.append(make_task(place, row, config))
+        for name in row if missing else ():
+            missing.pop(str(name).strip().lower(), None)
     if not tasks:
         raise InputError(f"{key}: '{path}' holds no tasks.")
+    for name in missing.values():
+        raise InputError(f"env.columns: {Path(path).name} has no column '{name}'. {suggest(name, map(str, row))}")
     return tasks
 
 
@@ -155,9 +180,7 @@ def load_task_sets(config: EnvConfig, eval_tasks: int) -> TaskSets:
         tasks = seed_tasks(config, 0, config.seeds)
     if config.eval_path:
         held_out = sorted(read_tasks("env.eval_path", config.eval_path, config), key=prompt_key)
-        if eval_tasks and (shared := _count_shared(held_out, tasks)):
-            logger.warning(f"{shared} tasks of env.eval_path are in env.path too, so their scores are not held out.")
-        return TaskSets(tasks, held_out if eval_tasks else [])
+        return TaskSets(tasks, _without_trained(held_out, tasks) if eval_tasks else [])
     if not eval_tasks:
         return TaskSets(tasks, [])
     if config.tasks_are_seeds:
@@ -166,9 +189,14 @@ def load_task_sets(config: EnvConfig, eval_tasks: int) -> TaskSets:
     return split(tasks, config.holdout)
 
 
-def _count_shared(tasks: Iterable[Task], others: Iterable[Task]) -> int:
-    keys = set(map(prompt_key, others))
-    return sum(prompt_key(task) in keys for task in tasks)
+def _without_trained(held_out: list[Task], train: list[Task]) -> list[Task]:
+    """Where all are training tasks, the user means to score those."""
+    keys = set(map(prompt_key, train))
+    unseen = [task for task in held_out if prompt_key(task) not in keys]
+    if shared := len(held_out) - len(unseen):
+        fate = "so evals leave them out" if unseen else "so their scores are not held out"
+        logger.warning(f"{shared} tasks of env.eval_path are in env.path too, {fate}.")
+    return unseen or held_out
 
 
 def split(tasks: list[Task], share: float) -> TaskSets:

@@ -1,5 +1,6 @@
 """Finds a model and checks that we can run it exactly, without loading it."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ SUPPORTED_TYPES = (
 )
 
 ADAPTER_CONFIG = "adapter_config.json"
+_SAMPLED_STRETCHES = 1024
 
 
 @contextmanager
@@ -48,6 +50,19 @@ def root_model(name: str) -> str:
     """The full model under any adapters."""
     base = adapter_base(name)
     return name if base is None else root_model(base)
+
+
+def weights_fingerprint(name: str) -> str | None:
+    """Of stretches spread over the weights' files, or None if this machine has none."""
+    config = _config_file(root_model(name), download=False)
+    files = sorted(config.parent.glob("model*.safetensors")) if config else []
+    hasher = hashlib.blake2b(digest_size=16)
+    for path in files:
+        with path.open("rb") as file:
+            for offset in range(0, size := path.stat().st_size, size // _SAMPLED_STRETCHES + 1):
+                file.seek(offset)
+                hasher.update(file.read(4096))
+    return hasher.hexdigest() if files else None
 
 
 def head_width(config: Any) -> int:

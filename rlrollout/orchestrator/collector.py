@@ -108,6 +108,7 @@ class Collector:
             "ready": [group.to_json() for group in (*self._batch, *self._buffer.ready)],
             "unfinished": [{"id": group_id, "task": number} for group_id, number in unfinished],
             "unreported": [group.to_json() for group in self._unreported],
+            "streak": [group.to_json() for group in self.health.streak] if not self.health.fruitless else [],
         }
 
     def restore(self, state: Json, keep_ready: bool) -> None:
@@ -117,6 +118,8 @@ class Collector:
         self._counts = Counter(state["counts"])
         self._counts["started"] -= self._counts.pop("pending")
         self._unreported = list(map(self._load, state["unreported"]))
+        if self._next_id:
+            self.health.take_up(list(map(self._load, state.get("streak", []))) if keep_ready else [])
         again = state["unfinished"] + ([] if keep_ready else state["ready"])
         self._recorded = {each["id"] for each in state["ready"]}
         self._replays = deque(sorted((each["id"], each["task"]) for each in again))
@@ -181,7 +184,7 @@ class Collector:
         self._admit()
 
     def _judge(self, group: Group) -> None:
-        useful = group.rewards_differ or (self._distils and len(group.scored) > 1)
+        useful = group.teaches(self._distils)
         self.health.observe_group(group, useful)
         if group.id not in self._recorded:
             self.curriculum.record(group.task_number, [episode.success for episode in group.scored], useful)

@@ -1,6 +1,7 @@
 """Small networks on Gymnasium and PettingZoo environments, as the loop trains them and as `eval` scores them."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
@@ -24,7 +25,7 @@ from rlrollout.orchestrator.crew import Crew, LocalCrew, Member
 from rlrollout.orchestrator.health import Health
 from rlrollout.orchestrator.plan import ResumePoint
 from rlrollout.orchestrator.progress import Progress
-from rlrollout.orchestrator.trainee import Trainee
+from rlrollout.orchestrator.trainee import Trainee, Trial
 from rlrollout.types import HELD_OUT_SEEDS, ControlEpisode, Episode, Group, Json, Stream, Task
 
 if TYPE_CHECKING:
@@ -145,6 +146,14 @@ class ControlTrainee(Trainee[Batch]):
     async def sample(self, budget: Budget) -> Sampled:
         (rounds := self._requested[budget.random_actions]).forget_older_than(self._config.rollout.max_staleness)
         return await rounds.collect(budget)
+
+    async def try_out(self, count: int) -> Trial[Batch]:
+        """A batch stands for a group."""
+        self._progress.begin("playing")
+        began, batches = time.monotonic(), [(await self.sample(self._config.rollout)).batch for _ in range(count)]
+        useful = [batch for batch in batches if any(own["rewards"].any() for own in batch.policies.values())]
+        groups = [Group(number, Task("", ""), batch.episodes) for number, batch in enumerate(batches)]
+        return Trial(groups, len(useful), next(iter(useful), None), 1, (time.monotonic() - began) / count)
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)

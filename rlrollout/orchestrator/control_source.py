@@ -139,7 +139,7 @@ class ControlSource:
 
     def _accept(self, fragment: Batch) -> Batch:
         self._unreported += fragment.episodes
-        self._health.observe_failures(Group(0, Task("the environment", ""), fragment.episodes))
+        self._health.observe_outcomes(Group(0, Task("the environment", ""), fragment.episodes))
         for episode in fragment.episodes:
             if "worker_lost" not in episode.extra:
                 self._failed_in_a_row = self._failed_in_a_row + 1 if episode.status == "failed" else 0

@@ -10,12 +10,14 @@ from rlrollout.errors import InputError, RunError, describe
 from rlrollout.store.discovery import find_checkpoint
 
 
-def export(run: str | Path, out: str | Path, *, dtype: Literal["float32", "bfloat16"] = "float32") -> Path:
+def export(
+    run: str | Path, out: str | Path, *, dtype: Literal["float32", "bfloat16"] = "float32", best: bool = False
+) -> Path:
     """Any adapter is merged. bfloat16 halves the size, and rounds away the smallest of the learned changes."""
     source, destination = absolute(run), absolute(out)
     if not source.exists():
         raise not_found("Run", source)
-    found = find_checkpoint(source)
+    found = find_checkpoint(source, best=best)
     if found is None:
         raise InputError(f"'{run}' is neither a run nor one of its checkpoints.")
     if found[1].state()["config"]["env"]["kind"] == "gymnasium":

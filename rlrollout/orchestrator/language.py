@@ -1,11 +1,12 @@
 """A language model as the loop trains it."""
 
 import asyncio
+import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, count
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -21,6 +22,7 @@ from rlrollout.envs.transcripts import Transcript
 from rlrollout.errors import InputError, WorkerLost
 from rlrollout.learner.learner import Learner
 from rlrollout.model.chat import Chat
+from rlrollout.model.source import weights_fingerprint
 from rlrollout.orchestrator import warm_start
 from rlrollout.orchestrator.collector import Collector
 from rlrollout.orchestrator.crew import Crew, Member
@@ -34,7 +36,7 @@ from rlrollout.orchestrator.proxy_parts import ProxyParts
 from rlrollout.orchestrator.round_collector import RoundCollector
 from rlrollout.orchestrator.rounds import Rounds
 from rlrollout.orchestrator.source import Source
-from rlrollout.orchestrator.trainee import Trainee
+from rlrollout.orchestrator.trainee import Trainee, Trial
 from rlrollout.rollout.prompts import check_prompts
 from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Episode, Group, Json, Sampling, Stream, Task
@@ -64,7 +66,7 @@ class LanguageTrainee(Trainee[list[Group]]):
         self.health, self.holds_out = Health(config), bool(parts.tasks.held_out)
         self.source = self._make_source(folder)
         self._examples: list[Episode] = []
-        self._requested = count()
+        self._requested = itertools.count()
         self._requested_rounds = defaultdict[bool, Rounds[LanguageWorker]](lambda: Rounds(self.crew))
 
     @property
@@ -73,6 +75,12 @@ class LanguageTrainee(Trainee[list[Group]]):
 
     async def prepare(self, resumed: ResumePoint | None) -> Iterable[str]:
         parts = self._parts
+        self.model_fingerprint = now = await asyncio.to_thread(weights_fingerprint, self._config.model.name)
+        if resumed and now and (resumed.state.get("model") or now) != now:
+            raise InputError(
+                f"Cannot resume: the weights of model.name, '{self._config.model.name}', have changed since the run "
+                "began. Put the earlier ones back, or start a new run."
+            )
         if added := parts.curriculum.added:
             await parts.environment.check_tasks(added)
         if self._config.warm_start.enabled and (not resumed or self._config.warm_start.rehearse):
@@ -80,7 +88,7 @@ class LanguageTrainee(Trainee[list[Group]]):
                 self._config, parts.environment, parts.chat, parts.tasks.train, parts.transcripts, self._progress
             )
             self.needs_warm_start = bool(self._examples) and not resumed
-        return chain(map(prompt_key, parts.curriculum.tasks), (each.key for each in parts.transcripts))
+        return itertools.chain(map(prompt_key, parts.curriculum.tasks), (each.key for each in parts.transcripts))
 
     async def warm_start(self) -> Json:
         figures = await warm_start.imitate(self._config, self._parts.learners, self._examples, self._progress)
@@ -113,6 +121,21 @@ class LanguageTrainee(Trainee[list[Group]]):
             with suppress(WorkerLost):  # so that training is the same to the last bit without evals
                 await member.call(LanguageWorker.forget_prefixes)
         return groups
+
+    async def try_out(self, count: int) -> Trial[list[Group]]:
+        async def play(group: Group) -> None:
+            await self._play(group, Sampling(Stream.TRAINING, rollout.temperature, rollout.max_new_tokens))
+            self._progress.done += len(group.episodes)
+
+        rollout, curriculum, began = self._config.rollout, self._parts.curriculum, time.monotonic()
+        groups = [Group.of(n, curriculum.tasks[curriculum.next_task()], rollout.group_size) for n in range(count)]
+        self._progress.begin("playing", count * rollout.group_size)
+        await all_or_none(map(play, groups))
+        useful, size = [group for group in groups if group.teaches(self._config.distils)], rollout.groups_per_step
+        played_in_a_step = min(size * count / max(1, len(useful)), size + rollout.refills)
+        seconds = (time.monotonic() - began) / count * played_in_a_step
+        trained_in_a_step, batch = max(1, played_in_a_step * len(useful) / count), useful[:size]
+        return Trial(groups, len(useful), batch or None, trained_in_a_step / max(1, len(batch)), seconds)
 
     def save(self, folder: Path) -> None:
         self._parts.learners.save(folder)

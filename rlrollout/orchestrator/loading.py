@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import Any
 
 from rlrollout.config.environments import GymnasiumConfig, ProxyConfig
@@ -13,8 +12,8 @@ from rlrollout.orchestrator.plan import Plan, ResumePoint
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.proxy_parts import check_proxy
 from rlrollout.orchestrator.startup import check_training, load_chat, open_slots
+from rlrollout.orchestrator.trackers import require_trackers
 from rlrollout.orchestrator.trainee import Trainee
-from rlrollout.store.checkpoints import Checkpoint
 
 
 async def check_plan(plan: Plan) -> None:
@@ -43,15 +42,13 @@ async def load_trainee(
     _require_extras(plan.config)
     if plan.folder.exists():
         plan.claim_folder()
-    for name in filter(None, [plan.config.model.name, plan.config.distill.teacher]):
-        if base := Checkpoint.at(Path(name)):
-            base.pin()  # this run needs it for every resume, and its adapters for ever
     stack.callback(lambda: plan.folder.release())
     load = _load_control if isinstance(plan.config.env, GymnasiumConfig) else _load_language
     return await load(plan, progress, stack)
 
 
 def _require_extras(config: Config) -> None:
+    require_trackers(config.tracking)
     if config.ray.enabled:
         require_extra("ray", "ray")
     if isinstance(config.env, GymnasiumConfig):

@@ -5,7 +5,6 @@ import inspect
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
 
 from rlrollout.config.loading import dump_config
 from rlrollout.errors import EpisodeTooLong, RunError, describe
@@ -15,8 +14,9 @@ from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.scores import summarise
 from rlrollout.orchestrator.stopping import Stopped, unless_stopped
 from rlrollout.orchestrator.timing import Timing
+from rlrollout.orchestrator.trackers import Trackers
 from rlrollout.orchestrator.trainee import Trainee
-from rlrollout.types import Json
+from rlrollout.types import Group, Json
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ class Orchestrator[Batch]:
         self._crew, self._source, self._health = trainee.crew, trainee.source, trainee.health
         self._last_gap_step = trainee.version
         self._warm_start: Json | None = None
-        self._began, self._timing = time.monotonic(), Timing()
+        self._unwritten: tuple[Json, list[Group]] | None = None
+        self._began, self._timing, self._trackers = time.monotonic(), Timing(), Trackers()
 
     @property
     def _step(self) -> int:
@@ -55,8 +56,8 @@ class Orchestrator[Batch]:
         irreplaceable = self.trainee.serves_clients and self.folder.episodes_of(self._step + 1).exists()
         if self._plan.rewind_to is not None or irreplaceable:
             logger.info(f"What came later is now in {await asyncio.to_thread(self.folder.rewind, self._step)}")
-        await asyncio.to_thread(self.folder.begin, details, dump_config(self.config), keys, step)
-        self.folder.write_summary(self._summary("running"))
+        await self._write(self.folder.begin, details, dump_config(self.config), keys, step)
+        await self._write(self.folder.write_summary, self._summary("running"))
         progress = self._progress
         progress.folder, progress.steps, progress.evals = self.folder.path, self.config.run.steps, self.folder.evals()
         progress.step = progress.policy_version = self._step
@@ -75,9 +76,9 @@ class Orchestrator[Batch]:
             status, failure = "failed", error
         await self._source.halt()
         try:
-            if (
-                not self.trainee.needs_warm_start
-            ):  # half a warm start is no checkpoint, and a resumed run begins it again
+            await self._write_step()  # if the disk was full: a checkpoint must not be ahead of the logs
+            # Half a warm start is no checkpoint, and a resumed run begins it again.
+            if not self.trainee.needs_warm_start:
                 await self._save()
                 await self._publish()
                 if status != "stopped":
@@ -86,9 +87,13 @@ class Orchestrator[Batch]:
             status = "failed" if failure else "stopped"
         except Exception as error:
             status, failure = "failed", failure or error
-        self.folder.log_leftovers(self._source.leftovers())
+        await asyncio.to_thread(self._trackers.close)
         summary = self._summary(status, describe(failure) if failure else None)
-        self.folder.write_summary(summary)
+        try:
+            await self._write(self.folder.log_leftovers, self._source.leftovers())
+            await self._write(self.folder.write_summary, summary)
+        except RunError as error:
+            failure = failure or error
         self._progress.begin(status)
         if failure:
             raise failure
@@ -96,11 +101,13 @@ class Orchestrator[Batch]:
 
     async def _train(self) -> None:
         config = self.config
+        await asyncio.to_thread(self._trackers.open, config, self.folder.path, self._step)
         if self.trainee.needs_warm_start:
             self._warm_start = await unless_stopped(self.trainee.warm_start(), self._stop)
             await self._save()
+        if not self.trainee.serves_clients:  # a proxy goes on with this file; for others, the checkpoint is the record
+            self.folder.unfinished_episodes.unlink(missing_ok=True)
         await self._source.start()
-        self.folder.unfinished_episodes.unlink(missing_ok=True)  # the source has taken up those that it can
         if self._step == 0 or self._due(config.eval.every):
             await self._evaluate()
         self._timing.restart()
@@ -154,9 +161,26 @@ class Orchestrator[Batch]:
             **self._timing.close_step(settled.get("useful_group_share")),
             **({"workers": workers} if (workers := self._crew.status()) else {}),
         }
-        await asyncio.to_thread(self.folder.log_step, metrics, groups)
-        self._progress.step = self._step
-        self._progress.metrics.append(metrics)
+        self._unwritten = metrics, groups
+        await self._write_step()
+        self._health.observe_step(metrics)
+
+    async def _write_step(self) -> None:
+        def write(metrics: Json, groups: list[Group]) -> None:
+            self.folder.log_step(metrics, groups)
+            self._trackers.log("train", metrics)
+
+        if self._unwritten:
+            await self._write(write, *self._unwritten)
+            self._progress.step = self._step
+            self._progress.metrics.append(self._unwritten[0])
+            self._unwritten = None
+
+    async def _write[**P](self, writing: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            await asyncio.to_thread(writing, *args, **kwargs)
+        except OSError as error:
+            raise RunError(f"Cannot write to '{self.folder.path}'. {describe(error)}. Go on with --resume.") from error
 
     async def _publish(self) -> None:
         if self._progress.policy_version == self._step:
@@ -177,7 +201,6 @@ class Orchestrator[Batch]:
             learned["logprob_gap"] = await self.trainee.probe_gap(batch)
         if learned["logprob_gap"] is not None:
             self._last_gap_step = self._step
-        self._health.observe_gap(learned["logprob_gap"])
 
     async def _evaluate(self) -> None:
         """The learner waits meanwhile, so every reply comes from this step's weights."""
@@ -187,27 +210,30 @@ class Orchestrator[Batch]:
         await self._publish()
         groups = await unless_stopped(self.trainee.play_held_out(), self._stop)
         for group in groups:
-            self._health.observe_failures(group)
+            self._health.observe_outcomes(group)
         result = {"step": self._step, **summarise(groups)}
-        self.folder.log_eval(result)
+        await self._write(self.folder.log_eval, result, groups)
+        await asyncio.to_thread(self._trackers.log, "eval", result)
         evals.append(result)
+        unsaved = self._step and self.config.checkpoint.every and not self.folder.checkpoints.of(self._step)
+        if unsaved and await asyncio.to_thread(self.folder.best_step, self._step) == self._step:
+            await self._save()
 
     async def _save(self) -> None:
         self._progress.begin("saving a checkpoint")
         state = {
             "config": self.config.model_dump(),
             "tasks": self.trainee.fingerprint,
+            "model": self.trainee.model_fingerprint,
             "collector": self._source.state(),
             "warm_start": self._warm_start,
         }
-        save = partial(
-            self.folder.checkpoints.save,
-            self._step,
-            state,
-            self.trainee.save,
-            self.config.checkpoint.keep,
-            bool(self._warm_start),
-        )
+
+        def save() -> None:
+            self.folder.flush_logs()
+            spared = {self.folder.best_step(self._step), 0 if self._warm_start else None}
+            self.folder.checkpoints.save(self._step, state, self.trainee.save, self.config.checkpoint.keep, spared)
+
         try:
             await asyncio.to_thread(save)
         except Exception as error:
@@ -217,7 +243,7 @@ class Orchestrator[Batch]:
         return every > 0 and self._step % every == 0
 
     def _summary(self, status: str, reason: str | None = None) -> Json:
-        evals = self._progress.evals
+        evals, best = self._progress.evals, self.folder.best_step()
         return {
             "status": status,
             "reason": reason,
@@ -229,6 +255,7 @@ class Orchestrator[Batch]:
             "time": self._timing.summary(self.config, self.trainee.single_turn),
             "first_eval": evals[0] if evals else None,
             "last_eval": evals[-1] if evals else None,
+            "best_eval": next((each for each in evals if each["step"] == best), None),
         }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrollout.config.loading import ConfigSource, find_config, load_config
+from rlrollout.config.paths import MODEL_KEYS, map_paths
 from rlrollout.config.schema import Config
 from rlrollout.errors import InputError
 from rlrollout.store.checkpoints import Checkpoint
@@ -97,7 +98,7 @@ class Plan:
         if state["tasks"] != fingerprint:
             raise InputError(
                 f"Cannot resume '{self.folder.path}': the training tasks have changed "
-                "(env.name, env.path, env.eval_path, env.system, env.holdout or eval.tasks=0). "
+                "(env.name, env.path, env.columns, env.eval_path, env.system, env.holdout or eval.tasks=0). "
                 "Change them back, or start a new run with model.name set to this one."
             )
         changes.pop("run.dir", None)
@@ -123,27 +124,25 @@ def make_plan(source: ConfigSource, overrides: Sequence[str], resume: bool, rewi
     named = folder is not None
     folder = folder or RunFolder(new_run_path(name))
     config = config.replace("run", dir=str(folder.path))
-    config = with_model_checkpoint(config, folder.checkpoints.last())
-    if (
-        (teacher := config.distill.teacher)
-        and Path(teacher).is_absolute()
-        and (found := find_checkpoint(Path(teacher)))
-    ):
-        config = config.replace("distill", teacher=str(found[1].path))
+    config = with_checkpoints(config, folder.checkpoints.last())
     plan = Plan(config, name, origin, folder, resume, named, rewind_to)
     plan.check_folder()
     return plan
 
 
-def with_model_checkpoint(config: Config, resumed: Checkpoint | None = None) -> Config:
-    """Where `model.name` is a run, names its checkpoint: the last, or the one that a resumed run began from."""
-    path = Path(config.model.name)
-    if not path.is_absolute():
-        return config
-    if resumed and (earlier := Path(resumed.state()["config"]["model"]["name"])).parent.parent == path:
-        return config.replace("model", name=str(earlier))
-    found = find_checkpoint(path)
-    return config.replace("model", name=str(found[1].path)) if found else config
+def with_checkpoints(config: Config, resumed: Checkpoint | None = None) -> Config:
+    """Where a model is a run, names its checkpoint: the last, or the one that a resumed run began from."""
+    earlier = _flatten(resumed.state()["config"]) if resumed else {}
+
+    def checkpoint_of(key: str, name: str) -> str:
+        if key not in MODEL_KEYS or not Path(name).is_absolute():
+            return name
+        if Path(earlier.get(key) or "").parent.parent == Path(name):
+            return str(earlier[key])
+        found = find_checkpoint(Path(name))
+        return str(found[1].path) if found else name
+
+    return map_paths(config, checkpoint_of)
 
 
 def _is_a_runs_config(file: Path) -> bool:

@@ -105,5 +105,5 @@ class ProxySource:
             self._turns.fail(error)
 
     def _observe(self, group: Group) -> None:
-        self._health.observe_failures(group)
+        self._health.observe_outcomes(group)
         self._progress.recent_groups.append((group.task.id, list(map(self._ledger.recordable, group.episodes))))

@@ -14,11 +14,14 @@ from rlrollout.config.validation import validate_section
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError, RunError
 from rlrollout.orchestrator.background import Background
-from rlrollout.orchestrator.evaluation import evaluate_target, find_target
+from rlrollout.orchestrator.checkup import check_learning
+from rlrollout.orchestrator.evaluation import EvalRequest, run_request
 from rlrollout.orchestrator.loading import check_plan, load_trainee
 from rlrollout.orchestrator.orchestrator import Orchestrator
 from rlrollout.orchestrator.plan import make_plan
 from rlrollout.orchestrator.progress import Progress
+from rlrollout.orchestrator.rescoring import Saved
+from rlrollout.store.checkpoints import Checkpoint
 from rlrollout.types import Episode, Json
 
 if TYPE_CHECKING:
@@ -142,6 +145,9 @@ class Run:
         return loading.result()
 
     async def _load(self) -> Orchestrator[Any]:
+        for name in filter(None, [self.config.model.name, self.config.distill.teacher]):
+            if base := Checkpoint.at(Path(name)):
+                base.pin()  # this run needs it for every resume, and its adapters for ever
         trainee, resumed = await load_trainee(self._plan, self.progress, self._stack)
         orchestrator = Orchestrator(self._plan, trainee, self.progress, self._stop, self._callbacks)
         await orchestrator.begin(resumed)
@@ -197,9 +203,19 @@ def evaluate(
     overrides: Sequence[str] = (),
     *,
     against: str | Path | None = None,
+    best: bool = False,
+    endpoint: str | None = None,
+    endpoint_model: str | None = None,
+    rescore: Saved | None = None,
     progress: Progress | None = None,
 ) -> Json:
     """What `rlrollout eval --json` prints."""
-    targets = find_target(target, overrides), None if against is None else find_target(against, ())
+    request = EvalRequest(target, overrides, against, best, endpoint, endpoint_model, rescore)
     with closing(Background()) as background:
-        return background.submit(evaluate_target(*targets, progress or Progress())).result()
+        return background.submit(run_request(request, progress or Progress())).result()
+
+
+def check(config: ConfigSource, overrides: Sequence[str] = (), *, groups: int = 8) -> Json:
+    """What `rlrollout check --json` prints."""
+    with closing(Background()) as background:
+        return background.submit(check_learning(config, overrides, groups, Progress())).result()

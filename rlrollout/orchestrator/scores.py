@@ -41,7 +41,7 @@ def _summarise(groups: list[Group]) -> Json:
     episodes = [episode for group in groups for episode in group.episodes]
     scored = [episode for group in groups for episode in group.scored]
     rewards = [reward for group in groups for reward in group.rewards]
-    samples, rate = len(groups[0].episodes), fmean(episode.success for episode in episodes)
+    samples, rate = min(len(group.episodes) for group in groups), fmean(episode.success for episode in episodes)
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
         "success_rate": rate,
@@ -49,7 +49,7 @@ def _summarise(groups: list[Group]) -> Json:
         "success_rate_scored": mean(episode.success for episode in scored),
         "reward_mean": mean(rewards),
         "reward_mean_all": sum(rewards) / len(episodes),
-        "pass_at_k": {str(k): fmean(pass_at_k(samples, _successes(group), k) for group in groups) for k in ks},
+        "pass_at_k": {str(k): fmean(pass_at_k(len(each.episodes), _successes(each), k) for each in groups) for k in ks},
         "truncated_share": mean(episode.truncated for episode in scored),
         "tasks": len(groups),
         "episodes": len(episodes),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlrollout.config.scaling import Budget
 from rlrollout.orchestrator.crew import Crew
@@ -16,11 +16,22 @@ if TYPE_CHECKING:
     from rlrollout.batches import Sampled
 
 
+class Trial[Batch](NamedTuple):
+    """A few groups, played as training would play them."""
+
+    groups: list[Group]
+    useful: int
+    batch: Batch | None  # of those that could be trained on
+    batches_in_a_step: float
+    sampling_seconds: float  # of a step
+
+
 class Trainee[Batch](ABC):
     crew: Crew[Any]
     source: Source[Batch]
     health: Health
     fingerprint: str  # of what a resumed run must not change
+    model_fingerprint: str | None = None
     rate: float
     holds_out: bool  # tasks for evals
     single_turn = False
@@ -55,6 +66,9 @@ class Trainee[Batch](ABC):
     @abstractmethod
     async def sample(self, budget: Budget) -> "Sampled":
         """For a caller, not for training."""
+
+    @abstractmethod
+    async def try_out(self, count: int) -> Trial[Batch]: ...
 
     @abstractmethod
     def save(self, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,11 +45,19 @@ class Checkpoints:
     def all(self) -> list[Checkpoint]:
         return sorted(filter(None, map(Checkpoint.at, self._folder.glob("step-*"))))
 
+    def of(self, step: int) -> Checkpoint | None:
+        return Checkpoint.at(self._folder / f"step-{step:06d}")
+
     def last(self) -> Checkpoint | None:
         return max(self.all(), default=None)
 
     def save(
-        self, step: int, state: Json, write_tensors: Callable[[Path], None], keep: int, keep_first: bool = False
+        self,
+        step: int,
+        state: Json,
+        write_tensors: Callable[[Path], None],
+        keep: int,
+        spared: Collection[int | None] = (),
     ) -> Path:
         final = self._folder / f"step-{step:06d}"
         if Checkpoint.at(final):  # a step's weights never change, but the groups in flight do
@@ -69,7 +77,7 @@ class Checkpoints:
             raise
         partial.rename(final)
         flush_to_disk(self._folder)
-        for old in self.all()[keep_first:-keep]:
-            if not old.pinned:
+        for old in self.all()[:-keep]:
+            if not old.pinned and old.step not in spared:
                 shutil.rmtree(old.path.rename(old.path.with_name(f".{old.path.name}.partial")))
         return final

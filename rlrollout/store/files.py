@@ -21,11 +21,15 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush_to_disk(partial)
-    partial.replace(path)
+    try:
+        partial.touch(0o600 if private else 0o666)
+        partial.write_text(text, encoding="utf-8")
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_lines(path: Path, records: Iterable[Json]) -> None:
@@ -33,8 +37,15 @@ def write_lines(path: Path, records: Iterable[Json]) -> None:
 
 
 def append_line(path: Path, record: Json) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(to_line(record))
+    """On a full disk, what was written of the line is taken back."""
+    with path.open("ab", buffering=0) as file:
+        line, end = to_line(record).encode(), file.tell()
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except OSError:
+            file.truncate(end)
+            raise
 
 
 def read_json(path: Path) -> Json:
@@ -43,7 +54,10 @@ def read_json(path: Path) -> Json:
 
 def read_lines(path: Path) -> list[Json]:
     """A last line without its line break is torn or still being written, and is left out."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    try:
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1]
+    except FileNotFoundError:
+        return []
     return [_parse(line, path) for line in lines if line.strip()]
 
 

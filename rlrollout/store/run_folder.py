@@ -10,8 +10,16 @@ from filelock import FileLock, Timeout
 
 from rlrollout.errors import InputError
 from rlrollout.store.checkpoints import Checkpoints
-from rlrollout.store.files import append_line, read_json, read_lines, to_line, write_atomically, write_lines
-from rlrollout.types import Group, Json
+from rlrollout.store.files import (
+    append_line,
+    flush_to_disk,
+    read_json,
+    read_lines,
+    to_line,
+    write_atomically,
+    write_lines,
+)
+from rlrollout.types import Group, Json, Task
 
 FORMAT_VERSION = 1
 
@@ -25,7 +33,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._metrics, self._evals, self._summary = path / "metrics.jsonl", path / "evals.jsonl", path / "summary.json"
-        self._episodes = path / "episodes"
+        self._episodes, self._eval_episodes = path / "episodes", path / "eval-episodes"
         self.unfinished_episodes = self._episodes / "unfinished-step.jsonl"
         self._prompt_keys = path / "training-prompts.txt"
         self._lock = FileLock(path / _LOCK, timeout=0, thread_local=False)
@@ -68,6 +76,7 @@ class RunFolder:
         write_atomically(self.config_file, config_yaml)
         write_atomically(self._prompt_keys, "".join(f"{key}\n" for key in prompt_keys))
         self._episodes.mkdir(exist_ok=True)
+        self._eval_episodes.mkdir(exist_ok=True)
         kept = -1 if step is None else step
         for log in (self._metrics, self._evals):
             write_lines(log, (record for record in read_lines(log) if record["step"] <= kept))
@@ -81,7 +90,7 @@ class RunFolder:
             shutil.copy(log, aside)
         checkpoints = [each.path for each in reversed(self.checkpoints.all()) if each.step > step]
         for path in filter(Path.exists, [*checkpoints, *self._episodes_after(step), self.unfinished_episodes]):
-            path.rename(aside / path.name)
+            path.rename(aside / (f"eval-{path.name}" if path.parent == self._eval_episodes else path.name))
         return aside
 
     def episodes_of(self, step: int) -> Path:
@@ -96,11 +105,44 @@ class RunFolder:
         if groups:
             write_lines(self.unfinished_episodes, _episode_records(groups, None))
 
-    def log_eval(self, result: Json) -> None:
+    def log_eval(self, result: Json, groups: list[Group]) -> None:
+        records = (group.to_json() | {"task": group.task.to_json()} for group in groups)
+        write_lines(self._eval_episodes / self.episodes_of(result["step"]).name, records)
         append_line(self._evals, result)
 
     def evals(self) -> list[Json]:
         return read_lines(self._evals)
+
+    def eval_steps(self) -> list[int]:
+        """Of the evals whose episodes were saved."""
+        return sorted(map(_step_of, self._eval_episodes.glob("step-*.jsonl")))
+
+    def eval_groups(self, step: int) -> list[Group]:
+        records = read_lines(self._eval_episodes / self.episodes_of(step).name)
+        return [Group.from_json(record | {"task": 0}, [Task(**record["task"])]) for record in records]
+
+    def best_step(self, *candidates: int) -> int | None:
+        """By held-out success and then reward, of the checkpoints and the `candidates`. The later wins a tie."""
+        steps = {*candidates, *(each.step for each in self.checkpoints.all())}
+        scores = [(e["success_rate"], e["reward_mean_all"], e["step"]) for e in self.evals() if e["step"] in steps]
+        return int(max(scores)[-1]) if scores else None
+
+    def metrics(self) -> list[Json]:
+        return read_lines(self._metrics)
+
+    def episode_files(self) -> list[Path]:
+        return sorted(self._episodes.glob("step-*.jsonl"), key=_step_of)
+
+    def summary(self) -> Json:
+        return read_json(self._summary) if self._summary.exists() else {"status": "starting"}
+
+    def is_private(self) -> bool:
+        return not self.path.stat().st_mode & 0o044
+
+    def flush_logs(self) -> None:
+        """So that after a power cut they reach as far as the checkpoint that follows."""
+        for log in filter(Path.exists, (self._metrics, self._evals, self._episodes)):
+            flush_to_disk(log)
 
     def write_summary(self, summary: Json) -> None:
         write_atomically(self._summary, to_line(summary))
@@ -114,7 +156,12 @@ class RunFolder:
         return set(self._prompt_keys.read_text(encoding="utf-8").split())
 
     def _episodes_after(self, step: int) -> list[Path]:
-        return [file for file in self._episodes.glob("step-*.jsonl") if int(file.stem.removeprefix("step-")) > step]
+        files = (file for folder in (self._episodes, self._eval_episodes) for file in folder.glob("step-*.jsonl"))
+        return [file for file in files if _step_of(file) > step]
+
+
+def _step_of(file: Path) -> int:
+    return int(file.stem.removeprefix("step-"))
 
 
 def _episode_records(groups: list[Group], step: int | None) -> list[Json]:
