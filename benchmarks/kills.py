@@ -25,7 +25,7 @@ def run(scratch):
 
     def train(name, staleness, kills):
         settings = [f"run.dir={scratch / name}", f"rollout.max_staleness={staleness}"]
-        return killing.train_and_kill(config, settings, kills, 0.4)
+        return killing.train_and_kill(config, settings, kills, 12)
 
     train("calm", 0, 0)
     kills, calm, shaken = (

@@ -56,7 +56,7 @@ def step_line(metrics: Json, progress: Progress) -> str:
     extras: dict[str, Callable[[Any], str]] = {"curriculum": curriculum, "workers": workers}
     return (
         f"step {metrics['step']}/{progress.steps}  reward {figure(metrics['reward_mean'])}"
-        f"  success {figure(metrics['success_rate'], '.0%')}  grad {metrics['grad_norm']:.3g}"
+        f"  success {figure(metrics['success_rate'], '.0%')}  grad {figure(metrics['grad_norm'], '.3g')}"
         f"  useful {figure(metrics.get('useful_group_share'), '.0%')}"
         f"  truncated {figure(metrics['truncated_share'], '.0%')}"
         f"  errors {metrics['episodes_failed']}  staleness {metrics['staleness_max']}"

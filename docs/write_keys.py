@@ -10,9 +10,9 @@ from typing import Literal, get_args, get_origin
 
 import yaml
 
-from rlrollout.config import control, environments, scaling, schema
+from rlrollout.config import backend, control, environments, scaling, schema
 
-SECTIONS = {**vars(control), **vars(environments), **vars(scaling), **vars(schema)}
+SECTIONS = {**vars(backend), **vars(control), **vars(environments), **vars(scaling), **vars(schema)}
 TABLE = re.compile(r"(<!-- keys of (\w+): (.*?) -->\n)(?:\|.*\n)*")
 
 

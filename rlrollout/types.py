@@ -13,6 +13,7 @@ Status = Literal["pending", "trained", "filtered", "failed"]
 HELD_OUT_SEEDS = 1_000_000_000  # seeds from here up are never trained on
 LOGGED_CHARACTERS = 10_000  # of an observation
 SHARED_POLICY = "shared"
+ENV_VERDICT = "env_success"  # a key of `Episode.extra`
 
 
 def as_messages(content: str | list[Message]) -> list[Message]:

@@ -11,6 +11,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "GRADIO_ANALYTICS_ENABLED": "False", "FAS
 
 import pytest
 import tiny
+from engines import fake_vllm, pytest_addoption, skyrl, tinker_url  # noqa: F401
 from hypothesis import settings
 from typer.testing import CliRunner
 

@@ -6,6 +6,8 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,40 +22,65 @@ _forks.set_forkserver_preload(
 )
 
 
-def _train(config, overrides, ready):
+def _train(config, overrides, steps_taken, variables=()):
     import rlrollout
 
+    os.environ.update(variables)
     with rlrollout.Run(config, overrides, resume=True) as run:
         run.start()
-        while not (run.progress.folder or run.done):
-            time.sleep(0.002)
-        ready.set()
-        run.wait()
+        while not run.done:
+            steps_taken.value = len(run.progress.metrics) if run.progress.folder else -1
+            time.sleep(0.005)
 
 
-def train_and_kill(config, overrides, kills, longest):
-    """Most kills fall up to `longest` seconds into training, and a fifth into start-up. Then the run may finish."""
-    chance, landed, began = random.Random(0), 0, 0.0
+def train_and_kill(config, overrides, kills, most_steps):
+    """Most kills fall up to `most_steps` into training, and a fifth near the end of start-up. Then the run may finish."""
+    chance, landed, start_up = random.Random(0), 0, 0.0
     while True:
-        process = _forks.Process(target=_train, args=(str(config), overrides, ready := _forks.Event()))
-        process.start()
+        began, steps_taken = time.monotonic(), _forks.RawValue("i", -1)
+        (process := _forks.Process(target=_train, args=(str(config), overrides, steps_taken))).start()
         if landed < kills:
-            if began and chance.random() < 0.2:
-                time.sleep(chance.uniform(0.5, 1) * began)
+            if landed > 1 and chance.random() < 0.2:
+                time.sleep(chance.uniform(0.7, 1) * start_up)
             else:
-                start = time.monotonic()
-                assert ready.wait(120)
-                began = time.monotonic() - start
-                time.sleep(chance.uniform(0, longest))
+                _wait_for_steps(process, steps_taken, 0)
+                start_up = time.monotonic() - began
+                _wait_for_steps(process, steps_taken, chance.randrange(most_steps))
+                time.sleep(chance.uniform(0, 0.1))
             if process.is_alive():
                 children = psutil.Process(process.pid).children(recursive=True)
-                os.kill(process.pid, signal.SIGKILL)
-                assert not [each for each in psutil.wait_procs(children, 10)[1] if each.status() != "zombie"]
+                process.kill()
+                wait_until(partial(_are_gone, children), 20)
         process.join()
         if process.exitcode != -signal.SIGKILL:
             assert process.exitcode == 0
             return landed
         landed += 1
+
+
+def _wait_for_steps(process, steps_taken, count):
+    wait_until(lambda: steps_taken.value >= count or not process.is_alive())
+
+
+def _are_gone(processes):
+    with suppress(psutil.NoSuchProcess):
+        return all(not each.is_running() or each.status() == "zombie" for each in processes)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def kill_after_a_checkpoint(config, overrides, run):
+    process = _forks.Process(target=_train, args=(str(config), overrides, _forks.RawValue("i"), dict(os.environ)))
+    process.start()
+    wait_until(lambda: any(run.glob("checkpoints/step-*")) or not process.is_alive(), 600)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
 
 
 def record(run):

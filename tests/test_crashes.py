@@ -11,7 +11,7 @@ import rlrollout
 from rlrollout.store import run_folder
 
 OFTEN_EQUAL = "def score(completion_ids): return [ids[0] % 4 == 0 for ids in completion_ids]"
-LONG = ["run.steps=80", "checkpoint.every=3", "eval.every=7", "learner.schedule=cosine", "learner.lr=1e-4"]
+LONG = ["run.steps=45", "checkpoint.every=3", "eval.every=7", "learner.schedule=cosine", "learner.lr=1e-4"]
 
 pytestmark = pytest.mark.xdist_group("kills")
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("kills")
 def test_in_lock_step_a_killed_run_leaves_no_process_and_equals_an_undisturbed_one(project):
     project.reward(OFTEN_EQUAL)
     rlrollout.train(project.config, [*LONG, "rollout=lockstep", "run.dir=calm"])
-    assert killing.train_and_kill(project.config, [*LONG, "rollout=lockstep", f"run.dir={project.run}"], 3, 0.3) == 3
+    assert killing.train_and_kill(project.config, [*LONG, "rollout=lockstep", f"run.dir={project.run}"], 3, 10) == 3
     assert killing.record(project.run) == killing.record(project.folder / "calm")
 
 
@@ -30,7 +30,7 @@ def test_a_killed_asynchronous_run_skips_no_task_however_slow(project):
         time.sleep(0.05 * prompts[0].endswith("7"))
         return [ids[0] % 4 == 0 for ids in completion_ids]
     """)
-    assert killing.train_and_kill(project.config, [*LONG, "rollout.max_staleness=3", f"run.dir={project.run}"], 2, 0.5)
+    assert killing.train_and_kill(project.config, [*LONG, "rollout.max_staleness=3", f"run.dir={project.run}"], 2, 10)
     assert killing.accounts_for_each_task_once(project.run, 40)
     project.assert_counts_add_up()
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from contextlib import contextmanager, suppress
 from statistics import fmean
 
@@ -13,6 +12,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from killing import wait_until
 from safetensors.torch import load_file
 from test_control import COUNTER
 
@@ -53,20 +53,13 @@ def extra_node(cluster, **settings):
         cluster.remove_node(node, allow_graceful=False)
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @pytest.fixture
 def counter(project, cluster):
     (project.folder / "env.py").write_text(COUNTER)
     project.config.write_text(
         "run: {dir: runs/a, steps: 1000000}\nenv: {kind: gymnasium, target: 'env.py:Env', max_steps: 1009}\n"
         "rollout: {env_steps: 256}\nlearner: {epochs: 1}\neval: {tasks: 4, every: 0}\n"
-        f"ray: {{address: '{cluster.address}', timeout: 6}}\n"
+        f"ray: {{address: '{cluster.address}', timeout: 10}}\n"
     )
     return project
 

@@ -19,6 +19,7 @@ CONTROL_KEYS = {
     "sampler": "",
     "learner": "lr schedule warmup_steps betas weight_decay max_grad_norm epochs loss clip_low clip_high max_ratio",
     "distill": "",
+    "backend": "",
     "ray": "address workers worker_cpus worker_gpus worker_resources files timeout",
 }
 

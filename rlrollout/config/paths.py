@@ -63,6 +63,7 @@ def map_paths(config: Config, change: Callable[[str, str], str]) -> Config:
         config.replace("model", name=changed("model.name", config.model.name))
         .replace("distill", teacher=changed("distill.teacher", config.distill.teacher))
         .replace("warm_start", path=changed("warm_start.path", config.warm_start.path))
+        .replace("backend", weights_dir=changed("backend.weights_dir", config.backend.weights_dir))
         .replace("ray", files=changed("ray.files", config.ray.files))
         .replace(
             "env",

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rlrollout.config.backend import BackendConfig
 from rlrollout.config.control import CONTROL_KEYS, ControlConfig
 from rlrollout.config.environments import AnyEnvConfig, DatasetConfig, GymnasiumConfig, ProxyConfig
 from rlrollout.config.scaling import Budget, RayConfig
@@ -238,6 +239,7 @@ class Config(Section):
     distill: DistillConfig = DistillConfig()
     control: ControlConfig = ControlConfig()
     ray: RayConfig = RayConfig()
+    backend: BackendConfig = BackendConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     tracking: TrackingConfig = TrackingConfig()
@@ -285,6 +287,21 @@ class Config(Section):
             raise ValueError("a proxy's clients drive its sampling, so it takes no Ray, step budget or random actions")
         if ray.shard and (self.learner.kl_coef or self.distils):
             raise ValueError("ray.shard cannot split the second model that learner.kl_coef or distill.teacher needs")
+        return self
+
+    @model_validator(mode="after")
+    def _check_the_backend(self) -> Self:
+        if self.backend.kind != "local" and self.ray.enabled:
+            raise ValueError(f"backend.kind {self.backend.kind} does not go with Ray")
+        if self.backend.kind == "tinker":
+            lora = self.model.lora or LoraConfig()
+            beyond_it = {
+                "distill.top_k": self.distill.top_k,
+                "a rollout.temperature other than 1": self.rollout.temperature != 1,
+                "model.lora.alpha or model.lora.targets": lora.alpha or lora.targets,
+            }
+            for what in filter(beyond_it.get, beyond_it):
+                raise ValueError(f"Tinker cannot train with {what}")
         return self
 
     def replace(self, section: str, **values: Any) -> Self:

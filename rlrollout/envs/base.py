@@ -14,7 +14,7 @@ from rlrollout.envs.play import Play
 from rlrollout.envs.rewards.scorer import Scorer
 from rlrollout.envs.slots import Slot, SlotPool, require_room
 from rlrollout.envs.tasks import TaskSets, load_task_sets, make_task
-from rlrollout.types import Episode, Json, Task
+from rlrollout.types import ENV_VERDICT, Episode, Json, Task
 
 if TYPE_CHECKING:
     from rlrollout.model.chat import Chat
@@ -107,6 +107,8 @@ class Environment(ABC):
         if env.success_reward or (play.success is None and play.reward is None):
             return bool(episode.success)
         if play.success is not None:
+            if play.reward is None:  # otherwise nothing in its record would show whose verdict it is
+                episode.extra[ENV_VERDICT] = play.success
             return play.success
         if play.reward == 0 and episode.success and not self._warned_of_success:
             self._warned_of_success = True

@@ -24,7 +24,7 @@ from rlrollout.model.network import Network
 from rlrollout.model.source import naming
 from rlrollout.types import Episode, Group, Json
 
-_REHEARSAL_WEIGHT = 0.3  # enough to hold a skill against drift; a mastered example adds almost no gradient
+REHEARSAL_WEIGHT = 0.3  # enough to hold a skill against drift; a mastered example adds almost no gradient
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Learner:
         def first_pass() -> dict[str, float]:
             batches[:] = self.pack(groups)
             metrics = self.backward(batches)
-            return metrics | ({"rehearsal_loss": self._imitation(examples, _REHEARSAL_WEIGHT)} if examples else {})
+            return metrics | ({"rehearsal_loss": self._imitation(examples, REHEARSAL_WEIGHT)} if examples else {})
 
         examples, epochs = list(map(Sample.of, rehearsed)), []
         samples = [*examples, *(Sample.of(episode) for group in groups for episode in group.scored)]
@@ -200,6 +200,9 @@ class Learner:
     def weights(self) -> dict[str, Tensor]:
         """What a sampler needs. In a team, the first learner's are whole."""
         return {name: weight.to(self._dtype) for name, weight in self._whole_masters().items()}
+
+    def save_for_sampling(self, folder: Path) -> None:
+        save_weights(self.network.module, {name: each.data for name, each in self.network.trainable().items()}, folder)
 
     def save(self, folder: Path) -> None:
         """The same files from any number of learners. The first writes them."""

@@ -154,10 +154,10 @@ def _context_limit(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
-def check_teacher(name: str, chat: Chat) -> None:
+def check_teacher(name: str, chat: Chat, *, runs_here: bool) -> None:
     """The teacher is given the student's token ids, so each must mean the same to both."""
     with naming("distill.teacher"):
-        check_model(name)
+        check_model(name, runs_here=runs_here)
         with reading_model(name):
             theirs = AutoTokenizer.from_pretrained(root_model(name)).get_vocab()
     if differing := theirs.items() ^ chat.tokenizer.get_vocab().items():

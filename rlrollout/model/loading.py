@@ -1,6 +1,7 @@
 """Reads and writes model weights, whole or as a LoRA adapter."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from rlrollout.config.schema import LoraConfig, ModelConfig
 from rlrollout.errors import InputError, describe, suggest
 from rlrollout.model.source import adapter_base
 
+_one_load_at_a_time = threading.Lock()  # while transformers loads, it patches classes for the whole process
+
 
 @contextmanager
 def reading_model(name: str) -> Iterator[None]:
@@ -29,7 +32,7 @@ def load_module(name: str, dtype: torch.dtype, *, merge: bool = True) -> Any:
     """Without `merge`, a folder's adapter stays beside the weights, as it was in training."""
     base = adapter_base(name)
     if base is None:
-        with reading_model(name):
+        with reading_model(name), _one_load_at_a_time:
             loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
         module, report = loaded
         if missing := sorted(report["missing_keys"]):

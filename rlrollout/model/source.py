@@ -28,6 +28,7 @@ SUPPORTED_TYPES = (
 )
 
 ADAPTER_CONFIG = "adapter_config.json"
+TINKER_FILE = "tinker.json"
 _SAMPLED_STRETCHES = 1024
 
 
@@ -69,10 +70,12 @@ def head_width(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def check_model(name: str, *, download: bool = True) -> None:
+def check_model(name: str, *, download: bool = True, runs_here: bool = True) -> None:
     file = _config_file(root_model(name), download)
-    if file is None:
+    if file is None or not runs_here:
         return
+    if file.with_name(TINKER_FILE).exists():
+        raise InputError(f"model.name: the weights of '{name}' are on Tinker, so it needs backend.kind=tinker.")
     config = _read_json(file)
     kind = config.get("model_type")
     if kind not in SUPPORTED_TYPES:

@@ -140,7 +140,9 @@ async def _score_models(config: Config, targets: list[Target], progress: Progres
     async with AsyncExitStack() as stack:
         environment, task_sets = await check_environment(config, stack)
         for each in targets:
-            if not each.endpoint:
+            if each.config.backend.kind == "tinker" and not each.endpoint:
+                require_extra("tinker", "tinker")
+            elif not each.endpoint:
                 await asyncio.to_thread(check_model, each.config.model.name)
         await open_slots(environment, task_sets, progress)
         tasks = task_sets.held_out if config.env.eval_path else _never_trained(task_sets.held_out, targets)
@@ -155,13 +157,15 @@ async def _score_models(config: Config, targets: list[Target], progress: Progres
                 each.name, progress.model_ready = f"{await remote.find_model()} at {each.endpoint[0]}", True
                 played.append(await play_held_out(config, remote.play, tasks, progress))
                 continue
-            own = config.model_copy(update={"model": each.config.model})
+            own = config.model_copy(update={"model": each.config.model, "backend": each.config.backend})
             chat = await load_chat(own, environment, tasks[: config.eval.tasks], progress)
+            from rlrollout.orchestrator.engines import place_tinker_sampler
             from rlrollout.orchestrator.placement import place_sampler
             from rlrollout.rollout.worker import RolloutWorker
 
             async with AsyncExitStack() as model_stack:
-                worker = RolloutWorker(own, environment, chat, await place_sampler(own, chat, each.step, model_stack))
+                place = place_tinker_sampler if own.backend.kind == "tinker" else place_sampler
+                worker = RolloutWorker(own, environment, chat, await place(own, chat, each.step, model_stack))
                 progress.model_ready = True
                 played.append(await play_held_out(own, worker.play, tasks, progress))
                 del worker

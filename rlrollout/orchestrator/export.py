@@ -7,7 +7,9 @@ from typing import Literal
 
 from rlrollout.config.paths import absolute, not_found
 from rlrollout.errors import InputError, RunError, describe
+from rlrollout.model.source import TINKER_FILE
 from rlrollout.store.discovery import find_checkpoint
+from rlrollout.store.files import read_json
 
 
 def export(
@@ -22,6 +24,10 @@ def export(
         raise InputError(f"'{run}' is neither a run nor one of its checkpoints.")
     if found[1].state()["config"]["env"]["kind"] == "gymnasium":
         raise InputError(f"'{run}' holds no language model. Its networks are in '{found[1].path}', as safetensors.")
+    if (file := found[1].path / TINKER_FILE).exists():
+        raise InputError(
+            f"The adapter of '{run}' is on Tinker. Run: tinker checkpoint download {read_json(file)['sampler']}"
+        )
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"'{out}' exists already. Name a new or empty folder.")
     try:

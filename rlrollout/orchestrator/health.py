@@ -61,6 +61,7 @@ class Health:
         self._failure_reasons: set[str] = set()
         self._warned: set[str] = set()
         self._opening: Counter[float | None] | None = Counter()  # rewards, for as long as all have been the same
+        self._may_be_constant = any(":" in reward.name for reward in config.env.reward)  # a built-in is only sparse
         self._first_gaps: list[float] = []
         self._gaps: deque[float] = deque(maxlen=_TREND_STEPS)
         self._steps: deque[Json] = deque(maxlen=_TREND_STEPS)
@@ -78,7 +79,9 @@ class Health:
     def _stuck_from_the_start(self) -> bool:
         """One and the same outcome everywhere takes less evidence than groups that are each equal within."""
         rollout = self._config.rollout
-        enough = self._opening is not None and self._opening.total() >= 2 * rollout.max_fruitless_groups
+        if self._opening is None or not (None in self._opening or self._may_be_constant):
+            return False
+        enough = self._opening.total() >= 2 * rollout.max_fruitless_groups
         return enough and len(self.streak) >= rollout.max_fruitless_groups / 8
 
     def take_up(self, streak: list[Group]) -> None:

@@ -20,7 +20,6 @@ from rlrollout.envs.slots import all_or_none
 from rlrollout.envs.tasks import TaskSets, prompt_key
 from rlrollout.envs.transcripts import Transcript
 from rlrollout.errors import InputError, WorkerLost
-from rlrollout.learner.learner import Learner
 from rlrollout.model.chat import Chat
 from rlrollout.model.source import weights_fingerprint
 from rlrollout.orchestrator import warm_start
@@ -54,7 +53,7 @@ class Parts:
     chat: Chat
     learners: Learners
     crew: Crew[LanguageWorker]
-    local: Placement | None  # where the learner and the sampler share this process
+    local: Placement | None  # unless Ray places them
     proxy: ProxyParts | None
 
 
@@ -102,7 +101,7 @@ class LanguageTrainee(Trainee[list[Group]]):
         rehearsed = [examples[(self.version * each_step + place) % len(examples)] for place in range(each_step)]
         if self._parts.local and will_publish:
             return await self._parts.local.train_and_publish(batch, rehearsed)
-        return await self._parts.learners.call(Learner.train, batch, rehearsed)
+        return await self._parts.learners.train(batch, rehearsed)
 
     async def publish(self) -> None:
         await self.crew.publish(await self._parts.learners.weights(), self.version)
@@ -113,7 +112,7 @@ class LanguageTrainee(Trainee[list[Group]]):
             probe = await (await self.crew.least_busy()).call(LanguageWorker.probe, prompt_ids, self.version)
         except WorkerLost:
             return None
-        return await self._parts.learners.call(Learner.gap, probe)
+        return await self._parts.learners.gap(probe)
 
     async def play_held_out(self) -> list[Group]:
         groups = await play_held_out(self._config, self._play, self._parts.tasks.held_out, self._progress)
@@ -204,6 +203,6 @@ class LanguageTrainee(Trainee[list[Group]]):
                 *common,
                 None,
             )
-        if local is None:
+        if local is None or config.backend.kind != "local":
             return Collector(*common, lambda: 0.0)  # the sampler takes none of the learner's device
         return Collector(*common, (lambda: self.crew.busy_seconds) if local.overlapped else None)

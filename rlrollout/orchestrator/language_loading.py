@@ -9,6 +9,7 @@ from rlrollout.envs.base import Environment
 from rlrollout.envs.slots import all_or_none
 from rlrollout.model.chat import Chat
 from rlrollout.orchestrator.crew import Crew, LocalCrew
+from rlrollout.orchestrator.engines import place_on_tinker, place_on_vllm
 from rlrollout.orchestrator.language_worker import LanguageWorker
 from rlrollout.orchestrator.placement import Learners, Placement, place_learner, place_policy_sampler, place_training
 from rlrollout.orchestrator.progress import Progress
@@ -26,7 +27,8 @@ async def place_parts(
     stack: AsyncExitStack,
 ) -> tuple[Learners, Crew[LanguageWorker], Placement | None]:
     if not config.ray.enabled:
-        local = await place_training(config, chat, checkpoint, stack)
+        place = {"local": place_training, "vllm": place_on_vllm, "tinker": place_on_tinker}[config.backend.kind]
+        local = await place(config, chat, checkpoint, stack)
         return local.learners, LocalCrew(LanguageWorker(config, environment, chat, local.sampler)), local
 
     from rlrollout.orchestrator.cluster.connection import connect

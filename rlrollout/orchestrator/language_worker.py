@@ -1,6 +1,5 @@
 """A language model's rollout worker, with its sampler and its environments."""
 
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Self
@@ -10,21 +9,19 @@ from rlrollout.envs.base import Environment
 from rlrollout.envs.play import Play
 from rlrollout.errors import WorkerLost
 from rlrollout.model.chat import Chat
-from rlrollout.model.portable import from_arrays
 from rlrollout.orchestrator.crew import Member, seconds_since
-from rlrollout.orchestrator.placement import place_policy_sampler
+from rlrollout.orchestrator.placement import Sampler, place_policy_sampler
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.startup import check_environment, load_chat
 from rlrollout.rollout.random_policy import RandomPolicy
 from rlrollout.rollout.worker import RolloutWorker
-from rlrollout.sampler.local import LocalSampler
 from rlrollout.types import Episode, Group, Json, Policy, Sampling, Stream
 
 _PROBE_TOKENS = 8
 
 
 class LanguageWorker:
-    def __init__(self, config: Config, environment: Environment, chat: Chat, sampler: LocalSampler) -> None:
+    def __init__(self, config: Config, environment: Environment, chat: Chat, sampler: Sampler) -> None:
         self._config, self._environment, self._chat, self._sampler = config, environment, chat, sampler
         self._rollouts = RolloutWorker(config, environment, chat, sampler)
 
@@ -48,8 +45,8 @@ class LanguageWorker:
     def stuck_seconds(self) -> float:
         return seconds_since(self._sampler.step_began)
 
-    async def load_weights(self, weights: Mapping[str, Any], version: int) -> None:
-        await self._sampler.load_weights(from_arrays(weights), version)
+    async def load_weights(self, weights: Any, version: int) -> None:
+        await self._sampler.load_weights(weights, version)
 
     async def forget_prefixes(self) -> None:
         await self._sampler.forget_prefixes()

@@ -28,10 +28,11 @@ async def check_plan(plan: Plan) -> None:
         _, tasks, _, _ = await check_training(config, stack)
         if isinstance(config.env, ProxyConfig):
             await check_proxy(config.env, stack)
-    check_model(config.model.name, download=False)
+    runs_here = config.backend.kind != "tinker"
+    check_model(config.model.name, download=False, runs_here=runs_here)
     if teacher := config.distill.teacher:
         with naming("distill.teacher"):
-            check_model(teacher, download=False)
+            check_model(teacher, download=False, runs_here=runs_here)
     plan.resume_point(tasks.fingerprint())
 
 
@@ -49,6 +50,8 @@ async def load_trainee(
 
 def _require_extras(config: Config) -> None:
     require_trackers(config.tracking)
+    if config.backend.kind == "tinker":
+        require_extra("tinker", "tinker")
     if config.ray.enabled:
         require_extra("ray", "ray")
     if isinstance(config.env, GymnasiumConfig):

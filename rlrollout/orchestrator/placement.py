@@ -1,7 +1,8 @@
 """Builds the sampler and the learner in this process, and gives each a thread."""
 
 import asyncio
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from rlrollout.model.portable import to_arrays
 from rlrollout.sampler.engine import Engine
 from rlrollout.sampler.local import LocalSampler
 from rlrollout.store.checkpoints import Checkpoint
-from rlrollout.types import Episode, Group, Json
+from rlrollout.types import Episode, Group, Json, Policy
 
 
 async def _run_on[Result](thread: ThreadPoolExecutor, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -37,26 +38,69 @@ async def _run_on[Result](thread: ThreadPoolExecutor, function: Callable[..., Re
         ) from None
 
 
+class Sampler(Policy, Protocol):
+    """Our own, or an outside engine's."""
+
+    step_began: float | None
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def busy_seconds(self) -> float: ...
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens of a prompt and its reply, if it has a limit of its own."""
+
+    async def load_weights(self, weights: Any, version: int) -> None: ...
+
+    async def forget_prefixes(self) -> None: ...
+
+
 class Learners(Protocol):
-    """One learner in this process, or several on Ray."""
+    """One learner in this process, several on Ray, or Tinker's. The methods are those of `Learner`."""
 
     rate: float
 
     @property
     def version(self) -> int: ...
 
-    async def call[**P, R](
-        self, method: Callable[Concatenate[Learner, P], R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R: ...
+    async def train(self, groups: list[Group], rehearsed: Sequence[Episode] = ()) -> Json | None: ...
+
+    async def imitate(self, episodes: list[Episode], rate: float) -> float | None: ...
+
+    async def start_afresh(self) -> None: ...
+
+    async def gap(self, episode: Episode) -> float: ...
 
     async def weights(self) -> Any:
-        """Good until the next step."""
+        """In the form that its sampler takes. Good until the next step."""
 
     def save(self, folder: Path) -> None:
         """Blocks."""
 
 
-class LocalLearner:
+class OurLearners(ABC):
+    @abstractmethod
+    async def call[**P, R](
+        self, method: Callable[Concatenate[Learner, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+
+    async def train(self, groups: list[Group], rehearsed: Sequence[Episode] = ()) -> Json | None:
+        return await self.call(Learner.train, groups, rehearsed)
+
+    async def imitate(self, episodes: list[Episode], rate: float) -> float | None:
+        return await self.call(Learner.imitate, episodes, rate)
+
+    async def start_afresh(self) -> None:
+        await self.call(Learner.start_afresh)
+
+    async def gap(self, episode: Episode) -> float:
+        return await self.call(Learner.gap, episode)
+
+
+class LocalLearner(OurLearners):
     def __init__(self, learner: Learner, thread: ThreadPoolExecutor, weights_travel: bool) -> None:
         self.learner, self.thread, self.rate = learner, thread, learner.rate
         self._weights_travel = weights_travel
@@ -80,14 +124,18 @@ class LocalLearner:
 
 @dataclass
 class Placement:
-    learners: LocalLearner
-    sampler: LocalSampler
+    learners: Learners
+    sampler: Sampler
     overlapped: bool  # the two can run at once
-    judge: LocalSampler | None = None  # the starting model, for a proxy that judges with it
+    judge: Sampler | None = None  # the starting model, for a proxy that judges with it
 
     async def train_and_publish(self, batch: list[Group], rehearsed: list[Episode]) -> Json | None:
         """Where the two take turns, the step borrows the sampler's memory, and leaves it with the new weights."""
-        engine = self.sampler.engine
+        learners, sampler = self.learners, self.sampler
+        if self.overlapped or sampler.version != learners.version:
+            return await learners.train(batch, rehearsed)
+        assert isinstance(learners, LocalLearner) and isinstance(sampler, LocalSampler)
+        engine = sampler.engine
 
         def in_the_samplers_memory(learner: Learner) -> Json | None:
             weights = learner.network.trainable()
@@ -97,9 +145,7 @@ class Placement:
             finally:  # if the step fails, these are the weights that it had
                 engine.load_weights(weights, learner.version)
 
-        if not self.overlapped and engine.version == self.learners.version:
-            return await self.learners.call(in_the_samplers_memory)
-        return await self.learners.call(Learner.train, batch, rehearsed)
+        return await learners.call(in_the_samplers_memory)
 
 
 class _FreshThreads(ThreadPoolExecutor):
@@ -162,12 +208,19 @@ async def place_learner(
     return learners
 
 
-async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack) -> Placement:
+async def place_judged_learner(
+    config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack
+) -> tuple[LocalLearner, LocalSampler | None]:
     learners, judge = await _new_learner(config, stack), None
-    network, thread = learners.learner.network, learners.thread
     if isinstance(config.env, ProxyConfig) and config.env.judge == "local":
-        judge = await _start_sampler(config, chat, network.snapshot, 0, thread, stack)
+        judge = await _start_sampler(config, chat, learners.learner.network.snapshot, 0, learners.thread, stack)
     await _restore(config, learners, checkpoint)
+    return learners, judge
+
+
+async def place_training(config: Config, chat: Chat, checkpoint: Checkpoint | None, stack: AsyncExitStack) -> Placement:
+    learners, judge = await place_judged_learner(config, chat, checkpoint, stack)
+    network, thread = learners.learner.network, learners.thread
     # On a CPU the two take turns with all the cores, which beats fighting over them. But clients cannot wait.
     take_turns = network.device.type == "cpu" and not isinstance(config.env, ProxyConfig)
     sampler_thread = thread if take_turns else _thread("sampler", stack)

@@ -93,7 +93,8 @@ class Plan:
             for key, value in after.items()
             if before.get(key) != value
         }
-        for key in changes.keys() & _FIXED_KEYS:
+        on_tinker = "tinker" in (before["backend.kind"], after["backend.kind"])
+        for key in changes.keys() & {*_FIXED_KEYS, *(("backend.kind", "backend.model") if on_tinker else ())}:
             raise InputError(f"Cannot resume '{self.folder.path}': {changes[key]}. Change it back, or start a new run.")
         if state["tasks"] != fingerprint:
             raise InputError(

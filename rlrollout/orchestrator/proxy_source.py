@@ -12,7 +12,7 @@ from rlrollout.errors import InputError, RlrolloutError
 from rlrollout.model.chat import Chat
 from rlrollout.orchestrator.health import Health
 from rlrollout.orchestrator.metrics import step_metrics
-from rlrollout.orchestrator.placement import Placement
+from rlrollout.orchestrator.placement import Placement, Sampler
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.proxy_parts import ProxyParts
 from rlrollout.proxy import scripted
@@ -21,7 +21,6 @@ from rlrollout.proxy.ledger import Ledger
 from rlrollout.proxy.server import Server
 from rlrollout.proxy.turns import Turns
 from rlrollout.proxy.voting import LocalJudge
-from rlrollout.sampler.local import LocalSampler
 from rlrollout.store.conversation_log import ConversationLog
 from rlrollout.store.run_folder import RunFolder
 from rlrollout.types import Group, Json
@@ -94,8 +93,8 @@ class ProxySource:
         self._turns.write_pending()
         return []
 
-    def _longest(self, sampler: LocalSampler) -> int:
-        return min(self._chat.context_limit, sampler.engine.scheduler.cache.capacity)
+    def _longest(self, sampler: Sampler) -> int:
+        return min(self._chat.context_limit, sampler.longest or self._chat.context_limit)
 
     async def _play_client(self, url: str) -> None:
         try:

@@ -10,13 +10,14 @@ from rlrollout.config.schema import Config
 from rlrollout.envs.kinds import make_environment
 from rlrollout.envs.rewards.builtin import TOKEN_MATCH
 from rlrollout.envs.slots import all_or_none
+from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.orchestrator.scores import summarise
 from rlrollout.store.checkpoints import Checkpoint
 from rlrollout.store.files import read_lines
 from rlrollout.store.run_folder import RunFolder
-from rlrollout.types import Episode, Group, Json, Task
+from rlrollout.types import ENV_VERDICT, Episode, Group, Json, Task
 
 Saved = Literal["held-out", "training"]
 
@@ -35,9 +36,14 @@ async def rescore(config: Config, run: RunFolder | None, which: Saved, progress:
     async with AsyncExitStack() as stack:
         environment, state = make_environment(config), checkpoint.state()
         stack.push_async_callback(environment.close)
-        if which == "held-out":
-            before = run.eval_groups(checkpoint.step)
-        elif (tasks := await environment.read_tasks()).fingerprint() != state["tasks"]:
+        tasks = await environment.read_tasks()
+        if which == "held-out":  # a task as its file has it: the saved one has lost how its numbers were typed
+            typed, saved = (
+                {(task.id, prompt_key(task)): task for task in tasks.held_out},
+                run.eval_groups(checkpoint.step),
+            )
+            before = [replace(each, task=typed.get((each.task.id, prompt_key(each.task)), each.task)) for each in saved]
+        elif tasks.fingerprint() != state["tasks"]:
             raise InputError("--rescore: the training tasks have changed, so the episodes cannot be matched to them.")
         else:
             added = (Task(**task) for task in state["collector"]["curriculum"]["added"])
@@ -57,7 +63,9 @@ async def rescore(config: Config, run: RunFolder | None, which: Saved, progress:
         async def score_some() -> None:
             for old, group in waiting:
                 pairs = [(new, was) for new, was in zip(group.episodes, old.episodes, strict=True) if not new.reason]
-                by_environment = [(new, was) for new, was in pairs if new.reward is not None]
+                by_environment = [
+                    (new, was) for new, was in pairs if new.reward is not None or ENV_VERDICT in was.extra
+                ]
                 if pairs:
                     await scorer.score(group.task, [new for new, _ in pairs], [None] * len(pairs))
                 for new, was in () if config.env.success_reward else by_environment:

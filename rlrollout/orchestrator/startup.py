@@ -53,14 +53,14 @@ async def load_chat(
     """Also pays for importing torch, off the event loop."""
 
     def load() -> "Chat":
-        check_model(config.model.name)
+        check_model(config.model.name, runs_here=config.backend.kind != "tinker")
         importlib.import_module("rlrollout.orchestrator.placement")
         from rlrollout.model.chat import Chat, check_teacher
         from rlrollout.rollout.prompts import check_prompts
 
         chat = Chat(config.model)
         if training and config.distill.teacher:
-            check_teacher(config.distill.teacher, chat)
+            check_teacher(config.distill.teacher, chat, runs_here=config.backend.kind != "tinker")
         check_prompts(chat, tasks)
         environment.use_tokens_of(chat)
         return chat

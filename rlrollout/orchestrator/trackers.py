@@ -8,7 +8,7 @@ from typing import Any
 
 from rlrollout.config.schema import Config, TrackingConfig
 from rlrollout.envs.tasks import digest
-from rlrollout.errors import InputError, describe, require_extra
+from rlrollout.errors import describe, require_extra
 from rlrollout.types import Json
 
 logger = logging.getLogger(__name__)
@@ -36,10 +36,15 @@ class Trackers:
         self._closers: list[Callable[[], object]] = []
 
     def open(self, config: Config, folder: Path, step: int) -> None:
-        if config.tracking.tensorboard:
-            self._open_tensorboard(folder, step)
-        if config.tracking.wandb:
-            self._open_wandb(config, folder)
+        openers = {
+            "tensorboard": lambda: self._open_tensorboard(folder, step),
+            "wandb": lambda: self._open_wandb(config, folder),
+        }
+        for name in (name for name in openers if getattr(config.tracking, name)):
+            try:
+                openers[name]()
+            except Exception as error:
+                logger.warning(f"tracking.{name} is off. {describe(error)}")
 
     def log(self, prefix: str, record: Json) -> None:
         for name, write in list(self._writers.items()):
@@ -74,18 +79,15 @@ class Trackers:
 
         # Figures and the config only: no console text, code, or facts about the machine.
         private: dict[str, Any] = {"console": "off", "disable_git": True, "disable_code": True, "silent": True}
-        try:
-            run = wandb.init(
-                project=config.tracking.wandb,
-                name=folder.name,
-                group=digest(str(folder)),  # a resume is a further run of the group, since steps may repeat
-                dir=folder,
-                config=config.model_dump(mode="json"),
-                reinit="create_new",
-                settings=wandb.Settings(**private, x_disable_meta=True, x_disable_stats=True),
-            )
-        except wandb.Error as error:
-            raise InputError(f"tracking.wandb: {error} To log without an account, set WANDB_MODE=offline.") from None
+        run = wandb.init(
+            project=config.tracking.wandb,
+            name=folder.name,
+            group=digest(str(folder)),  # a resume is a further run of the group, since steps may repeat
+            dir=folder,
+            config=config.model_dump(mode="json"),
+            reinit="create_new",
+            settings=wandb.Settings(**private, x_disable_meta=True, x_disable_stats=True),
+        )
         run.define_metric("*", step_metric="step")
         self._writers["wandb"] = lambda step, figures: run.log({"step": step, **figures})
         self._closers.append(run.finish)

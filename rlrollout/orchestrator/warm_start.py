@@ -11,7 +11,6 @@ from rlrollout.curriculum.choice import choose_for_demonstration
 from rlrollout.envs.base import Environment
 from rlrollout.envs.transcripts import Transcript
 from rlrollout.errors import RunError
-from rlrollout.learner.learner import Learner
 from rlrollout.model.chat import Chat
 from rlrollout.orchestrator.placement import Learners
 from rlrollout.orchestrator.progress import Progress
@@ -51,14 +50,14 @@ async def imitate(config: Config, learners: Learners, examples: list[Episode], p
         order, epoch_losses = random.sample(examples, len(examples)), []
         for first in range(0, len(order), size):
             share = min(1 - progress.done / updates, (progress.done + 1) / (1 + updates / 20))
-            loss = await learners.call(Learner.imitate, order[first : first + size], rate * share)
+            loss = await learners.imitate(order[first : first + size], rate * share)
             if loss is None:
                 raise RunError("A gradient of the warm start was not finite. Lower warm_start.lr.")
             epoch_losses.append(loss)
             progress.done += 1
         losses.append(sum(epoch_losses) / len(epoch_losses))
         logger.info(f"warm start epoch {epoch}/{settings.epochs}  loss {losses[-1]:.4f}  examples {len(examples)}")
-    await learners.call(Learner.start_afresh)
+    await learners.start_afresh()
     return {
         "examples": len(examples),
         "tokens": sum(example.sampled_tokens for example in examples),

@@ -18,7 +18,7 @@ from rlrollout.errors import InputError, RunError
 from rlrollout.model.chat import MOST_CHARACTERS_A_TOKEN, Chat
 from rlrollout.proxy.conversations import Context
 from rlrollout.proxy.replies import Order, Reply
-from rlrollout.proxy.requests import ApiError, ChatRequest
+from rlrollout.proxy.requests import ApiError, ChatRequest, warn_of
 from rlrollout.proxy.turns import Turns
 from rlrollout.types import LOGGED_CHARACTERS, Json, Message, Policy, Stream
 
@@ -31,6 +31,15 @@ def json_response(body: Json, status: int = 200) -> web.Response:
 
 def turn_name(completion_id: str, index: int) -> str:
     return f"{completion_id}/{index}" if index else completion_id
+
+
+def _as_the_policy_samples(request: ChatRequest, temperature: float) -> ChatRequest:
+    """An outside engine reports one log-prob a token, so a client's own settings could not be corrected for."""
+    if request.temperature == 0 and temperature == 1:  # greedy replies come with the plain log-probs
+        return request
+    if request.temperature not in (None, temperature) or request.top_p < 1:
+        warn_of("temperature or top_p")
+    return request.model_copy(update={"temperature": temperature, "top_p": 1.0})
 
 
 def _event(body: Json) -> bytes:
@@ -89,6 +98,8 @@ class Completions:
             seed = (request.seed % 2**64, int(digest(repr(prompt_ids)), 16))
         caller = digest(repr((http.remote, http.headers.get("Authorization"), request.user, request.session_id)))
         context = Context(caller, request.session_id, messages, tools) if request.turn_type == "main" else None
+        if self._config.backend.kind != "local":
+            request = _as_the_policy_samples(request, rollout.temperature)
         return Order(request, prompt_ids, tools, room, rollout.temperature, seed), context
 
     def _encode(self, messages: list[Message], tools: list[Json] | None) -> list[int]:

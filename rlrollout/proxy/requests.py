@@ -134,7 +134,7 @@ class ChatRequest(_Body):
             "response_format": request.response_format.get("type", "text") != "text",
         }
         for name in filter(ignored.get, ignored):
-            _warn_of(name)
+            warn_of(name)
         return request
 
     def plain_messages(self) -> list[Message]:
@@ -187,5 +187,5 @@ def _checked[Body: _Body](shape: type[Body], body: bytes) -> Body:
 
 
 @cache
-def _warn_of(name: str) -> None:
+def warn_of(name: str) -> None:
     logger.warning(f"A client sets '{name}', which this endpoint does not apply.")

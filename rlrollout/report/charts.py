@@ -41,7 +41,7 @@ def averaged(steps: Sequence[Json], values_of: Callable[[Json], Sequence[float |
 
 def ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
     """Round numbers that enclose the range."""
-    rough = max((high - low) / 4, least_gap, abs(high) * 1e-4) or 0.25
+    rough = max((high - low) / 5, least_gap, abs(high) * 1e-4) or 0.25
     power = 10 ** math.floor(math.log10(rough))
     gap = power * next(factor for factor in (1, 2, 5, 10) if factor * power >= rough)
     first = math.floor(low / gap + 1e-9)

@@ -31,6 +31,7 @@ class _Shown:
     config: str
     metrics: list[Json]
     evals: list[Json]
+    best_step: int | None
     pairs: list[tuple[Transcript, Transcript]]
     episodes: list[Transcript]
 
@@ -59,6 +60,7 @@ def write_report(runs: str | Path | Sequence[str | Path] = (), out: str | Path |
             folder.config_file.read_text(encoding="utf-8")[:_LONGEST_CONFIG],
             folder.metrics(),
             folder.evals(),
+            folder.best_step(),
             *transcripts(folder, _TRANSCRIPT_BYTES // len(folders)),
         )
         for folder in folders

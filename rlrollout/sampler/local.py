@@ -5,10 +5,10 @@ import time
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-
-from torch import Tensor
+from typing import Any
 
 from rlrollout.errors import RunError, describe
+from rlrollout.model.portable import from_arrays
 from rlrollout.sampler.engine import Engine
 from rlrollout.sampler.scheduler import Sequence
 from rlrollout.types import Completion, Request
@@ -30,6 +30,10 @@ class LocalSampler:
     def version(self) -> int:
         return self.engine.version
 
+    @property
+    def longest(self) -> int:
+        return self.engine.scheduler.cache.capacity
+
     async def generate(self, request: Request) -> Completion:
         if self._failure:
             raise self._failure
@@ -47,9 +51,9 @@ class LocalSampler:
     def end(self, conversation: Hashable) -> None:
         self._ended.append(conversation)
 
-    async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
+    async def load_weights(self, weights: Mapping[str, Any], version: int) -> None:
         """Copies `weights`; the caller may change them again once this returns."""
-        await asyncio.wrap_future(self._thread.submit(self.engine.load_weights, weights, version))
+        await asyncio.wrap_future(self._thread.submit(self.engine.load_weights, from_arrays(weights), version))
 
     async def forget_prefixes(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self.engine.scheduler.cache.retire))

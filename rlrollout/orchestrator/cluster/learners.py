@@ -27,7 +27,7 @@ from rlrollout.model.portable import to_arrays
 from rlrollout.orchestrator.cluster.actor import LOADING_TIMEOUTS, Actor
 from rlrollout.orchestrator.cluster.connection import Cluster
 from rlrollout.orchestrator.cluster.shipping import CHUNK_BYTES, Parcel, under
-from rlrollout.orchestrator.placement import LocalLearner, checkpoints_to_restore, place_learner
+from rlrollout.orchestrator.placement import LocalLearner, OurLearners, checkpoints_to_restore, place_learner
 from rlrollout.store.checkpoints import Checkpoint
 
 
@@ -86,7 +86,7 @@ class _Seat:
         return await asyncio.to_thread(np.fromfile, self._outbox / name, np.uint8, CHUNK_BYTES, offset=offset)
 
 
-class RayLearners:
+class RayLearners(OurLearners):
     def __init__(self, actors: list[Actor[_Seat]], version: int) -> None:
         self._actors, self.version, self.rate = actors, version, 0.0
         self._loop = asyncio.get_running_loop()
