@@ -34,7 +34,7 @@ def _train(config, overrides, steps_taken, variables=()):
 
 
 def train_and_kill(config, overrides, kills, most_steps):
-    """Most kills fall up to `most_steps` into training, and a fifth near the end of start-up. Then the run may finish."""
+    """Most kills fall up to `most_steps` into training, and a fifth late in start-up. Then the run may finish."""
     chance, landed, start_up = random.Random(0), 0, 0.0
     while True:
         began, steps_taken = time.monotonic(), _forks.RawValue("i", -1)

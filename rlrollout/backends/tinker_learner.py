@@ -188,7 +188,7 @@ class TinkerLearner:
 
     async def _score(self, client: Any, samples: list[Sample]) -> list[list[float]]:
         rows = await asyncio.gather(*(self._service.logprobs(client, sample.tokens) for sample in samples))
-        return [[row[place] for place in sample.positions] for row, sample in zip(rows, samples, strict=True)]
+        return [[row[at - len(each.tokens)] for at in each.positions] for row, each in zip(rows, samples, strict=True)]
 
     async def _teach(self, episodes: list[Episode], own: Sequence[Tensor]) -> tuple[int, Tensor]:
         """How many tokens the teacher saw, and for each token its log-prob under the policy less the teacher's."""

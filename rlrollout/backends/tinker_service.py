@@ -82,7 +82,7 @@ class Service:
         return await self.ask("opening a sampler", lambda: self.client.create_sampling_client(**which))
 
     async def logprobs(self, client: Any, tokens: list[int]) -> list[float]:
-        """Of each token after those before it. The first has none."""
+        """Of each token after those before it. Count from the end: for the first, Tinker has None and SkyRL nothing."""
         self.spend(len(tokens) + 1)
         return list(await self.ask("scoring", lambda: client.compute_logprobs(tinker.ModelInput.from_ints(tokens))))
 
