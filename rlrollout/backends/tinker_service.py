@@ -48,7 +48,9 @@ class Service:
         self.client = await self.ask("connecting", lambda: tinker.ServiceClient(base_url=url, api_key=self._key))
 
     async def context_limit(self) -> int | None:
-        models = (await self.ask("listing its models", self.client.get_server_capabilities)).supported_models
+        rest = await self.ask("connecting", self.client.create_rest_client)
+        listing = getattr(rest, "get_server_capabilities", None) or self.client.get_server_capabilities  # SDK 0.27
+        models = (await self.ask("listing its models", listing)).supported_models
         own = next((each for each in models if each.model_name == self.base_model), None)
         return getattr(own, "max_context_length", None)
 
@@ -69,9 +71,9 @@ class Service:
         try:
             async with asyncio.timeout(self._settings.timeout):
                 answer = await asyncio.to_thread(call)
-                if isinstance(answer, Future):
-                    return await asyncio.wrap_future(answer)
-                return await answer.result_async() if hasattr(answer, "result_async") else answer
+                if hasattr(answer, "result_async"):
+                    return await answer.result_async()
+                return await asyncio.wrap_future(answer) if isinstance(answer, Future) else answer
         except TimeoutError:
             raise RunError(f"Tinker did not finish {what} in backend.timeout={self._settings.timeout:g} s.") from None
         except Exception as error:
