@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from rlrollout.learner.packing import PackedTree, Sample
-from rlrollout.model import attention, lean_layers, path_attention
+from rlrollout.model import attention, layout, lean_layers, path_attention
 from rlrollout.model.source import SUPPORTED_TYPES
 
 
@@ -36,6 +36,16 @@ def check_against_plain(folder, device="cpu"):
 @pytest.mark.parametrize("kind", SUPPORTED_TYPES)
 def test_logprobs_and_gradients_equal_one_at_a_time(kind, tmp_path):
     check_against_plain(tiny.save_model(tmp_path, kind))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "gemma2"])
+def test_a_long_trunk_takes_plain_causal_attention_unless_the_model_is_unusual(kind, tmp_path, monkeypatch):
+    real, rows = attention._attend_in_order, []
+    monkeypatch.setattr(attention, "_attend_in_order", lambda *given: rows.append(len(given[0])) or real(*given))
+    monkeypatch.setattr(layout, "_SHORTEST_TRUNK", 64)
+    monkeypatch.setattr("rlrollout.sampler.engine._TILES_PER_PASS", 1)
+    check_against_plain(tiny.save_model(tmp_path, kind))
+    assert len(rows) == (4 if kind in ("llama", "gpt2") else 0)  # two layers, in the sampler and in the learner
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])

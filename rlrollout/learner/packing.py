@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rlrollout.model import path_attention
-from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform, likeliest_tokens, token_logprobs
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import Node, Span, common_length, cut
@@ -72,7 +71,7 @@ class PackedTree:
         self._layout = (
             path_attention.PathLayout(nodes, network.device)
             if path_attention.serves(network.module, nodes)
-            else Layout(cut([Span(node, 0, len(node.tokens)) for node in nodes], network.tile_tokens), network.device)
+            else network.lay_out(cut([Span(node, 0, len(node.tokens)) for node in nodes], network.tile_tokens))
         )
 
         predictions = []  # the row whose output predicts a sampled token, and in the low 32 bits that token

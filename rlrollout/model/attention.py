@@ -42,8 +42,15 @@ def tree_attention(
     scale = width**-0.5 if scaling is None else scaling
     if isinstance(layout, PathLayout):
         return layout.attend(query, key, value, scale, sliding_window)[None], None
+    trunk = (
+        _attend_in_order(*(each[: layout.trunk_rows] for each in (query, key, value)), scale)
+        if layout.trunk_rows
+        else None
+    )
     if tree_store is not None:
         key, value = tree_store.write(module.layer_idx, layout.slots, key, value)  # type: ignore[arg-type]
+    if trunk is not None and not layout.batches:
+        return trunk, None
     # Query heads that share a key head become further rows of one product, so keys are never repeated.
     query, key, value = (tensor.reshape(len(tensor) * key_heads, -1) for tensor in (query, key, value))
     if (shape := (heads, key_heads, sliding_window)) not in layout.derived:
@@ -57,7 +64,13 @@ def tree_attention(
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
     outputs = [attend(query, key, value, gather) for gather in gathers]
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return joined.index_select(0, output_rows).view(1, -1, heads, width), None
+    tiled = joined.index_select(0, output_rows).view(1, -1, heads, width)
+    return tiled if trunk is None else torch.cat([trunk, tiled], 1), None
+
+
+def _attend_in_order(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 class _Gather(NamedTuple):

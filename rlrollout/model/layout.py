@@ -16,6 +16,7 @@ from torch import Tensor
 from rlrollout.model.prefix_tree import Indices, Node, Span
 
 _KEY_ROUNDING = 32  # each new shape costs the matrix library a kernel
+_SHORTEST_TRUNK = 2048  # from here a fused kernel beats tiles, which each gather their whole path
 _FREE_PADDING = 4096  # query-key pairs that cost about as much as one more batch of tiles
 
 
@@ -47,11 +48,18 @@ class TileBatch:
 
 class Layout:
     def __init__(
-        self, tiles: list[list[Span]], device: torch.device, *, spare_slot: int | None = None, ahead: int = 0
+        self,
+        tiles: list[list[Span]],
+        device: torch.device,
+        *,
+        spare_slot: int | None = None,
+        ahead: int = 0,
+        trunk: int = 0,
     ) -> None:
         """With `spare_slot`, it is padded to one of a few shapes, and the padding's keys are written there.
 
         The keys reach `ahead` slots past each span, so that the layout also serves that many later decode steps.
+        The first `trunk` tiles get no batch: they are one sequence from its start, for plain causal attention.
         """
         built, row = [], 0
         for spans in tiles:
@@ -64,6 +72,7 @@ class Layout:
         self.slots = _join([*(node.slots[a:b] for node, a, b in spans), np.full(padding, spare_slot or 0)], device)
         self.positions = _join([*(tile.query_positions for tile in built), np.zeros(padding, np.int64)], device)
 
+        self.trunk_rows, built = sum(len(tile.rows) for tile in built[:trunk]), built[trunk:]
         self.batches: list[TileBatch] = []
         # For each token: where its tile starts among the batches' joined rows, its place in it, and the tile's height.
         places, offset = np.zeros((3, row + padding), np.int64), 0
@@ -74,13 +83,27 @@ class Layout:
             for tile in batch:
                 places[0, tile.rows], places[1, tile.rows], places[2, tile.rows] = offset, range(len(tile.rows)), height
                 offset += height
-        self.places = torch.from_numpy(places).to(device)
+        self.places = torch.from_numpy(places[:, self.trunk_rows :]).to(device)
         self.pairs = sum(batch.related.numel() for batch in self.batches)
         self.derived: dict[Hashable, Any] = {}  # what one layer works out for the others
 
     def tensors(self) -> list[Tensor]:
         own = [self.tokens, self.slots, self.positions, self.places]
         return own + [tensor for batch in self.batches for tensor in vars(batch).values()]
+
+
+def trunk_tiles(tiles: list[list[Span]]) -> int:
+    """How many of the first tiles are one sequence from its start, if that is long enough to gain from it."""
+    last: Node | None = None
+    count = tokens = 0
+    for tile in tiles:
+        for node, first, end in tile:
+            follows = node is last or last is None or node.parent is last
+            if not (follows and node.start + first == tokens):
+                return count if tokens >= _SHORTEST_TRUNK else 0
+            last, tokens = node, node.start + end
+        count += 1
+    return count if tokens >= _SHORTEST_TRUNK else 0
 
 
 def _bucket(size: int, least: int) -> int:

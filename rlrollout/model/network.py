@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlrollout.model.attention import ATTENTION_NAME, KeyValueStore
-from rlrollout.model.layout import Layout
+from rlrollout.model.layout import Layout, trunk_tiles
 from rlrollout.model.lean_layers import use_lean_layers
 from rlrollout.model.path_attention import PathLayout
+from rlrollout.model.prefix_tree import Span
 
 
 class Network:
@@ -23,6 +24,14 @@ class Network:
         self.device: torch.device = module.device
         self.softcap: float | None = getattr(module.config, "final_logit_softcapping", None)
         self.tile_tokens = 64 if self.device.type == "cpu" else 256
+        unusual = ("attn_logit_softcapping", "sliding_window")
+        self._has_trunks = self.device.type == "cpu" and not any(getattr(module.config, key, None) for key in unusual)
+
+    def trunk(self, tiles: list[list[Span]]) -> int:
+        return trunk_tiles(tiles) if self._has_trunks else 0
+
+    def lay_out(self, tiles: list[list[Span]]) -> Layout:
+        return Layout(tiles, self.device, trunk=self.trunk(tiles))
 
     @property
     def head(self) -> nn.Linear:

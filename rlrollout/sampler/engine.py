@@ -125,8 +125,9 @@ class Engine:
         graphs = self.graphs if self.graphs is not None and self.graphs.working else None
         # Without graphs, the last of the prompts go in the same pass as the decode step.
         while len(prompt_tiles) > (_TILES_PER_PASS if graphs is None else 0):
-            network.hidden_states(Layout(prompt_tiles[:_TILES_PER_PASS], network.device), self._pool)
-            del prompt_tiles[:_TILES_PER_PASS]
+            count = max(_TILES_PER_PASS, network.trunk(prompt_tiles))
+            network.hidden_states(network.lay_out(prompt_tiles[:count]), self._pool)
+            del prompt_tiles[:count]
         if graphs is None:
             step = share_rows(sequences)
             sequences, drawn = step.sequences, self._shared_step(step, prompt_tiles)
