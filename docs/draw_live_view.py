@@ -1,4 +1,4 @@
-"""Trains the quickstart for half of its steps, and draws its live view as `live-view.svg`."""
+"""Trains the quickstart for most of its steps, and draws its live view as `live-view.svg`."""
 
 import io
 import tempfile
@@ -9,7 +9,7 @@ from rich.console import CONSOLE_SVG_FORMAT, Console
 
 import rlrollout
 
-WIDTH, HEIGHT, STEP = 96, 25, 15
+WIDTH, HEIGHT, STEP = 96, 25, 20
 
 
 def draw(version):
