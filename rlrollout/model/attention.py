@@ -42,11 +42,8 @@ def tree_attention(
     scale = width**-0.5 if scaling is None else scaling
     if isinstance(layout, PathLayout):
         return layout.attend(query, key, value, scale, sliding_window)[None], None
-    trunk = (
-        _attend_in_order(*(each[: layout.trunk_rows] for each in (query, key, value)), scale)
-        if layout.trunk_rows
-        else None
-    )
+    rows = layout.trunk_rows
+    trunk = _attend_in_order(query[:rows], key[:rows], value[:rows], scale) if rows else None
     if tree_store is not None:
         key, value = tree_store.write(module.layer_idx, layout.slots, key, value)  # type: ignore[arg-type]
     if trunk is not None and not layout.batches:
