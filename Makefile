@@ -12,7 +12,7 @@ install: .venv/.all
 test: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 	$(BIN)/pytest --dist loadgroup --numprocesses 3 -m "not backends"
 
