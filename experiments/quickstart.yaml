@@ -10,8 +10,9 @@ env:
   kind: dataset
   path: data/orders.jsonl
   system: 'Convert the sentence to one line of JSON in the form {"item": "...", "count": 0, "city": "..."}'
-  # Success is judged on the first reward. The second gives partial credit, which shows the way there.
-  reward: [exact_match, similarity]
+  # Success is judged on the first reward. The others give partial credit, which shows the way there.
+  # By similarity alone a wrong count costs so little that some runs settle for copying the 0 above.
+  reward: [exact_match, similarity, json_fields]
 
 rollout:
   max_new_tokens: 32
