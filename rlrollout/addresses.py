@@ -3,9 +3,13 @@
 import hmac
 import ipaddress
 import os
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from rlrollout.errors import InputError
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 API_KEY_VARIABLE = "RLROLLOUT_API_KEY"
 
@@ -33,6 +37,21 @@ def read_secret(key: str, variable: str | None) -> str | None:
     if variable and not os.environ.get(variable):
         raise InputError(f"{key}: the environment variable that it names is not set.")
     return os.environ[variable].strip() if variable else None
+
+
+def without_secret(text: str, secret: str | None) -> str:
+    return text.replace(secret, "***") if secret else text
+
+
+def side_client(url: str, key: str | None) -> "AsyncOpenAI":
+    """For an OpenAI-compatible URL. If that is one of our proxies, it does not train on these requests."""
+    from openai import AsyncOpenAI
+
+    return AsyncOpenAI(
+        base_url=url.rstrip("/").removesuffix("/chat/completions"),
+        api_key=key or "none",  # or the client would send OPENAI_API_KEY to whatever the URL is
+        default_headers={"X-Turn-Type": "side"},
+    )
 
 
 def bears(authorization: str | None, secret: str) -> bool:

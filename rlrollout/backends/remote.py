@@ -18,7 +18,8 @@ class RemoteSampler(ABC):
     gives_up = True  # after a lasting failure
 
     def __init__(self) -> None:
-        self.version, self._in_flight, self._failure = 0, 0, list[RunError]()
+        self.version = self._in_flight = 0
+        self._failure: RunError | None = None
         self._busy_before = self._busy_since = 0.0
 
     @property
@@ -62,11 +63,12 @@ class RemoteSampler(ABC):
         """After a lasting failure, the run's last eval must not wait for the engine all over again."""
         if self._failure:
             work.close()
-            raise self._failure[0]
+            raise self._failure
         try:
             return await work
         except RunError as error:
-            self._failure += [error] * self.gives_up
+            if self.gives_up:
+                self._failure = self._failure or error
             raise
 
 

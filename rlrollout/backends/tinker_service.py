@@ -11,6 +11,7 @@ from typing import Any
 
 import tinker
 
+from rlrollout.addresses import without_secret
 from rlrollout.backends.remote import RemoteSampler, seed_of
 from rlrollout.config.schema import Config
 from rlrollout.errors import InputError, RunError, describe
@@ -77,7 +78,7 @@ class Service:
         except TimeoutError:
             raise RunError(f"Tinker did not finish {what} in backend.timeout={self._settings.timeout:g} s.") from None
         except Exception as error:
-            raise RunError(f"Tinker failed at {what}. {describe(error).replace(self._key, '***')[:1000]}") from None
+            raise RunError(f"Tinker failed at {what}. {without_secret(describe(error), self._key)[:1000]}") from None
 
     async def sampling_client(self, path: str | None, base_model: str | None = None) -> Any:
         which = {"model_path": path} if path else {"base_model": base_model or self.base_model}

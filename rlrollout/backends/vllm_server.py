@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from rlrollout.addresses import read_secret
+from rlrollout.addresses import read_secret, without_secret
 from rlrollout.config.backend import BackendConfig
 from rlrollout.errors import RunError, describe
 from rlrollout.types import Json
@@ -56,7 +56,7 @@ class Server:
             except orjson.JSONDecodeError as error:
                 raise Passing(f"{path} gave broken JSON: {error}") from None
         said = content.decode(errors="replace")
-        words = f"{path} gave {response.status}: {(said.replace(self._key, '***') if self._key else said)[:500]}"
+        words = f"{path} gave {response.status}: {without_secret(said, self._key)[:500]}"
         words += f" {_FLAGS.get(path.partition('?')[0], '')}"
         if response.status in (408, 429) or response.status >= 500:
             raise Passing(words.strip())

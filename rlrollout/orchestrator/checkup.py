@@ -4,7 +4,6 @@ import resource
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -13,9 +12,9 @@ from statistics import fmean, pstdev
 from rlrollout.config.loading import ConfigSource, load_config
 from rlrollout.config.schema import Config
 from rlrollout.errors import InputError
-from rlrollout.orchestrator.health import MASTERED_SHARE, entropy, explain_equal_rewards, limit_advice
+from rlrollout.orchestrator.health import MASTERED_SHARE, explain_equal_rewards, limit_advice
 from rlrollout.orchestrator.loading import load_trainee
-from rlrollout.orchestrator.metrics import mean
+from rlrollout.orchestrator.metrics import commonest_errors, entropy, mean
 from rlrollout.orchestrator.plan import Plan, with_checkpoints
 from rlrollout.orchestrator.progress import Progress
 from rlrollout.store.run_folder import RunFolder
@@ -50,7 +49,7 @@ async def check_learning(source: ConfigSource, overrides: Sequence[str], count: 
         "useful_groups": trial.useful,
         "episodes": len(episodes),
         "failed": len(episodes) - len(scored),
-        "errors": dict(Counter(str(each.reason) for each in episodes if each.reward is None).most_common(3)),
+        "errors": commonest_errors(episodes),
         "reward_mean": mean(rewards),
         "reward_range": [min(rewards), max(rewards)] if rewards else None,
         "reward_spread": mean(pstdev(group.rewards) for group in trial.groups if group.rewards),

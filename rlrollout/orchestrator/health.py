@@ -7,6 +7,7 @@ from statistics import fmean
 
 from rlrollout.config.schema import Config
 from rlrollout.errors import RunError
+from rlrollout.orchestrator.metrics import entropy
 from rlrollout.types import Episode, Group, Json
 
 logger = logging.getLogger(__name__)
@@ -25,11 +26,6 @@ _ENTROPY_ADVICE = "Lower learner.lr, raise rollout.temperature, or set learner.k
 
 class Mastered(Exception):
     """The policy solves every task that it is given, so nothing is left to learn."""
-
-
-def entropy(episodes: list[Episode]) -> float | None:
-    surprises = [-logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs]
-    return fmean(surprises) if surprises else None
 
 
 def limit_advice(config: Config, limits: list[str | None]) -> str:

@@ -1,6 +1,6 @@
 """Sums up episodes, for a step's line of metrics and for an evaluation."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -10,6 +10,14 @@ from rlrollout.types import Episode, Group, Json
 def mean(values: Iterable[float]) -> float | None:
     listed = list(values)
     return fmean(listed) if listed else None
+
+
+def entropy(episodes: list[Episode]) -> float | None:
+    return mean(-logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs)
+
+
+def commonest_errors(episodes: list[Episode]) -> dict[str, int]:
+    return dict(Counter(str(episode.reason) for episode in episodes if episode.reward is None).most_common(3))
 
 
 def named_means(episodes: list[Episode]) -> Json:
@@ -36,7 +44,7 @@ def step_metrics(groups: list[Group], batch: list[Group], trained_version: int) 
         "turns_mean": mean(len(episode.turns) for episode in scored),
         "staleness_max": max(staleness),
         "staleness_mean": mean(staleness),
-        "entropy": mean(-logprob for episode in scored for turn in episode.turns for logprob in turn.logprobs),
+        "entropy": entropy(scored),
         "tokens_sampled": sum(episode.sampled_tokens for episode in episodes),
         "episodes": len(episodes),
         "episodes_failed": sum(episode.status == "failed" for episode in episodes),

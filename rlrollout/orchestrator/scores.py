@@ -1,12 +1,12 @@
 """An evaluation's figures, and their uncertainty. The task is the unit: its samples are not independent."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from statistics import NormalDist, fmean
 
 from rlrollout.curriculum.tiers import sort_tiers
-from rlrollout.orchestrator.metrics import mean, named_means
+from rlrollout.orchestrator.metrics import commonest_errors, mean, named_means
 from rlrollout.types import Group, Json
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -55,7 +55,7 @@ def _summarise(groups: list[Group]) -> Json:
         "episodes": len(episodes),
         "scored": len(scored),
         "failed": len(episodes) - len(scored),
-        "errors": dict(Counter(str(episode.reason) for episode in episodes if episode.reward is None).most_common(3)),
+        "errors": commonest_errors(episodes),
         **named_means(scored),
         **_breakdown("by_tier", groups, lambda group: group.task.tier),
         **_breakdown("by_skill", groups, lambda group: group.task.skill),

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from rlrollout.addresses import read_secret
+from rlrollout.addresses import read_secret, side_client, without_secret
 from rlrollout.config.environments import ProxyConfig
 from rlrollout.errors import RunError, describe
 from rlrollout.proxy.judges import Judge, Verdict
@@ -102,16 +102,10 @@ class LocalJudge(VotingJudge):
 
 class RemoteJudge(VotingJudge):
     def __init__(self, config: ProxyConfig) -> None:
-        from openai import AsyncOpenAI
-
         super().__init__(config)
         assert config.judge_url
         self._key = read_secret("env.judge_key_variable", config.judge_key_variable)
-        self._client = AsyncOpenAI(
-            base_url=config.judge_url.rstrip("/").removesuffix("/chat/completions"),
-            api_key=self._key or "none",  # or the client would send OPENAI_API_KEY to whatever the URL is
-            default_headers={"X-Turn-Type": "side"},  # in case the judge is a proxy too
-        )
+        self._client = side_client(config.judge_url, self._key)
 
     async def ask(self, messages: list[Message]) -> str:
         config = self.config
@@ -127,8 +121,7 @@ class RemoteJudge(VotingJudge):
         except TimeoutError:
             raise RunError(f"it took more than env.judge_timeout, {config.judge_timeout:g} s") from None
         except Exception as error:
-            words = describe(error).replace(self._key, "***") if self._key else describe(error)
-            raise RunError(words[:300]) from None
+            raise RunError(without_secret(describe(error), self._key)[:300]) from None
 
     async def close(self) -> None:
         await self._client.close()

@@ -5,9 +5,10 @@ import json
 import os
 from typing import Any
 
-from openai import APIConnectionError, APIError, APIStatusError, AsyncOpenAI
+from openai import APIConnectionError, APIError, APIStatusError
 from openai.types.chat.chat_completion import Choice
 
+from rlrollout.addresses import side_client, without_secret
 from rlrollout.config.schema import Config
 from rlrollout.envs.base import Environment
 from rlrollout.envs.play import Play
@@ -26,11 +27,7 @@ class EndpointWorker:
         self._limits, self._environment, self._url, self._model = config.rollout, environment, url, model
         self._key, self._room = os.environ.get(KEY_VARIABLE), asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._answered = False
-        self.client = AsyncOpenAI(
-            base_url=url.rstrip("/").removesuffix("/chat/completions"),
-            api_key=self._key or "none",  # or the client would send OPENAI_API_KEY to whatever the URL is
-            default_headers={"X-Turn-Type": "side"},  # so that a proxy does not train on held-out tasks
-        )
+        self.client = side_client(url, self._key)
 
     async def find_model(self) -> str:
         if not self._model:
@@ -103,7 +100,7 @@ class EndpointWorker:
         return choice
 
     def _words(self, error: Exception) -> str:
-        return (describe(error).replace(self._key, "***") if self._key else describe(error))[:300]
+        return without_secret(describe(error), self._key)[:300]
 
 
 def _arguments(text: str) -> Json:
