@@ -26,8 +26,9 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 @cache
 def avoids_mkl() -> bool:
-    """In float32 PyTorch calls MKL, which is the faster library on Intel's processors and the slower on AMD's."""
-    return has_onednn(torch.float32) and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    """In float32 PyTorch calls MKL, which is the faster library, except that it leaves AMD's AVX-512 unused."""
+    wide = has_onednn(torch.float32) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
