@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from rlrollout.learner.packing import PackedTree, Sample
-from rlrollout.model import attention, layout, lean_layers, path_attention
+from rlrollout.model import attention, layout, lean_layers, logprobs, pair_attention, path_attention
 from rlrollout.model.source import SUPPORTED_TYPES
 
 
@@ -76,6 +76,29 @@ def test_a_flash_kernel_is_trusted_only_if_it_agrees(monkeypatch, caplog):
 def test_either_matrix_library_gives_the_same(model_folder, monkeypatch, on_amd):
     monkeypatch.setattr(lean_layers, "avoids_mkl", lambda: on_amd)
     check_against_plain(model_folder)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "gemma2"])
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_decoding_in_tiles_or_in_pairs_gives_the_same(kind, in_pairs, tmp_path, monkeypatch):
+    real, made = torch.sparse_csr_tensor, []
+    monkeypatch.setattr(pair_attention, "serves", lambda *_: in_pairs)
+    monkeypatch.setattr(torch, "sparse_csr_tensor", lambda *a, **_: made.append(a) or real(*a, check_invariants=True))
+    check_against_plain(tiny.save_model(tmp_path, kind))
+    assert bool(made) == in_pairs
+
+
+def test_recomputing_logits_gives_the_same(model_folder, monkeypatch):
+    monkeypatch.setattr(logprobs, "_MOST_KEPT", 0)
+    check_against_plain(model_folder)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
+def test_the_lean_rotary_is_the_one_that_runs(kind, tmp_path):
+    learner = tiny.make_learner(tiny.save_model(tmp_path, kind))
+    lean_layers._halves.cache_clear()
+    tiny.sample(tiny.make_engine(learner), [[5, 6]], tokens=1)
+    assert lean_layers._halves.cache_info().misses == 1
 
 
 def test_recomputing_attention_for_long_contexts_gives_the_same(model_folder, monkeypatch):

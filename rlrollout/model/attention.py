@@ -11,9 +11,11 @@ from transformers import AttentionInterface
 
 from rlrollout.model import kernels
 from rlrollout.model.layout import Layout
+from rlrollout.model.pair_attention import PairLayout
 from rlrollout.model.path_attention import PathLayout
 
 ATTENTION_NAME = "rlrollout_tree"
+AnyLayout = Layout | PairLayout | PathLayout
 
 _MAX_KEPT_KEYS_PER_TOKEN = 384  # past this, the backward pass recomputes the scores instead of keeping them
 
@@ -30,7 +32,7 @@ def tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_layout: Layout | PathLayout,
+    tree_layout: AnyLayout,
     tree_store: KeyValueStore | None,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -42,10 +44,12 @@ def tree_attention(
     scale = width**-0.5 if scaling is None else scaling
     if isinstance(layout, PathLayout):
         return layout.attend(query, key, value, scale, sliding_window)[None], None
-    rows = layout.trunk_rows
+    rows = layout.trunk_rows if isinstance(layout, Layout) else 0
     trunk = _attend_in_order(query[:rows], key[:rows], value[:rows], scale) if rows else None
     if tree_store is not None:
         key, value = tree_store.write(module.layer_idx, layout.slots, key, value)  # type: ignore[arg-type]
+    if isinstance(layout, PairLayout):
+        return layout.attend(query, key, value, scale, sliding_window, softcap), None
     if trunk is not None and not layout.batches:
         return trunk, None
     # Query heads that share a key head become further rows of one product, so keys are never repeated.

@@ -1,8 +1,9 @@
 """Drop-in versions of common layers, with the same results in fewer passes over memory."""
 
+import inspect
 import platform
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
@@ -58,7 +59,8 @@ class _Linear(torch.autograd.Function):
 
 def _normalise(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     wide = inputs.float()
-    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    scale = torch.full_like(length, epsilon).addcmul_(length, length, value=1 / inputs.shape[-1]).rsqrt_()
     return (wide * scale).to(inputs.dtype).mul_(weight), scale
 
 
@@ -124,11 +126,27 @@ def mlp_forward(layer: Any, inputs: Tensor) -> Any:
     return outputs if plain else down(outputs)
 
 
-@cache
-def _with_fused_rotary(forward: Any) -> Any:
-    """The same code with one name bound afresh, so that other models in this process are left alone."""
-    from rlrollout.model.kernels.rotary import apply_rotary
+@lru_cache(1)
+def _halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Every layer is given the same two."""
+    cos, sin = (each.view(1, 1, -1, 2, each.shape[-1] // 2) for each in (cos, sin))
+    return cos, torch.cat([-sin[..., :1, :], sin[..., 1:, :]], -2)
 
+
+def apply_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if kernels.available(query.device):
+        from rlrollout.model.kernels.rotary import apply_rotary
+
+        return apply_rotary(query, key, cos, sin)
+    cos, sin = _halves(cos, sin)
+    halves = (each.view(*each.shape[:-1], 2, -1) for each in (query, key))
+    return [(each * cos).addcmul_(each.flip(-2), sin).flatten(-2) for each in halves]
+
+
+@cache
+def _with_lean_rotary(forward: Any) -> Any:
+    """The same code with one name bound afresh, so that other models in this process are left alone."""
+    forward = inspect.unwrap(forward)
     names = forward.__globals__ | {"apply_rotary_pos_emb": apply_rotary}
     return FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
 
@@ -140,8 +158,8 @@ def use_lean_layers(module: Any) -> None:
             layer.forward = MethodType(norm_forward, layer)
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
             layer.forward = MethodType(mlp_forward, layer)
-        elif kind in _PLAIN_ROTARY and kernels.available(module.device):
-            layer.forward = MethodType(_with_fused_rotary(type(layer).forward), layer)
+        elif kind in _PLAIN_ROTARY:
+            layer.forward = MethodType(_with_lean_rotary(type(layer).forward), layer)
         elif isinstance(layer, nn.Embedding) and layer.weight.is_cpu:
             layer.sparse = True  # or each pass would fill and add a gradient as large as the table
         elif type(layer) is nn.Linear and layer.weight.is_cpu and avoids_mkl():

@@ -1,4 +1,4 @@
-"""Log-probs of chosen tokens, a block of the vocabulary at a time, so that no tokens-by-vocabulary tensor exists."""
+"""Log-probs of chosen tokens, a block of the vocabulary at a time, so that no large tensor of logits exists."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rlrollout.model import kernels
 from rlrollout.model.lean_layers import product
+
+_MOST_KEPT = 1 << 25  # logits that a CPU keeps for the backward pass, instead of computing them again
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class LogitTransform:
 def token_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, block_logits: int | None = None
 ) -> Tensor:
-    """Of one target for each row, or of several. At most `block_logits` logits exist at once, forward or backward.
+    """Of one target for each row, or of several. A block has at most `block_logits` logits.
 
     The backward pass adds straight to `weight.grad`, since a second tensor of that size would set the peak of memory.
     """
@@ -92,7 +94,11 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros(targets.shape, device=hidden.device)
         normaliser = torch.full_like(chosen[:, :1], -torch.inf)
-        for _, raw, columns in _blocks(hidden, weight, targets, width):
+        keeps = any(ctx.needs_input_grad) and hidden.is_cpu and len(hidden) * len(weight) <= _MOST_KEPT
+        ctx.kept = []
+        for rows, raw, columns in _blocks(hidden, weight, targets, width):
+            if keeps:
+                ctx.kept.append((rows, raw.clone(), columns))
             clamped = columns.clamp(0, raw.shape[1] - 1)
             chosen = torch.where(clamped == columns, raw.gather(1, clamped), chosen)
             normaliser = torch.logaddexp(normaliser, transform.logsumexp(raw))
@@ -106,7 +112,8 @@ class _TokenLogprobs(torch.autograd.Function):
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         if ctx.needs_input_grad[1] and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
-        for rows, raw, columns in _blocks(hidden, weight, targets, ctx.width):
+        kept, ctx.kept = ctx.kept, []
+        for rows, raw, columns in kept or _blocks(hidden, weight, targets, ctx.width):
             block = ctx.transform.gradient(raw, normaliser, gradients[0], columns)
             hidden_gradient += product(block, weight[rows].T)
             if ctx.needs_input_grad[1]:

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlrollout.model.attention import ATTENTION_NAME, KeyValueStore
+from rlrollout.model.attention import ATTENTION_NAME, AnyLayout, KeyValueStore
 from rlrollout.model.layout import Layout, trunk_tiles
 from rlrollout.model.lean_layers import use_lean_layers
-from rlrollout.model.path_attention import PathLayout
 from rlrollout.model.prefix_tree import Span
 
 
@@ -38,7 +37,7 @@ class Network:
         head: nn.Linear = self.module.get_output_embeddings()
         return head
 
-    def hidden_states(self, layout: Layout | PathLayout, store: KeyValueStore | None = None) -> Tensor:
+    def hidden_states(self, layout: AnyLayout, store: KeyValueStore | None = None) -> Tensor:
         """The output layer's input for each token of the layout."""
         output = self.module.base_model(
             input_ids=layout.tokens[None],

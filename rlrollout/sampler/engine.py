@@ -9,7 +9,9 @@ from torch import Tensor
 
 from rlrollout.config.schema import SamplerConfig
 from rlrollout.errors import RunError
+from rlrollout.model import pair_attention
 from rlrollout.model.allocator import is_huge
+from rlrollout.model.attention import AnyLayout
 from rlrollout.model.device import free_bytes
 from rlrollout.model.layout import Layout
 from rlrollout.model.logprobs import LogitTransform
@@ -98,7 +100,7 @@ class Engine:
         if self._stream:
             self._stream.wait_stream(torch.cuda.default_stream(self._network.device))
 
-    def _logits(self, layout: Layout, last_rows: int) -> Tensor:
+    def _logits(self, layout: AnyLayout, last_rows: int) -> Tensor:
         hidden = self._network.hidden_states(layout, self._pool)[-last_rows:]
         return LogitTransform(self._network.softcap)(self._network.head(hidden))
 
@@ -106,8 +108,10 @@ class Engine:
         return draw(self._logits(layout, len(draws.settings)), draws)
 
     def _shared_step(self, step: SharedStep, prompt_tiles: list[list[Span]]) -> tuple[Tensor, Tensor]:
-        device = self._network.device
-        logits = self._logits(Layout(prompt_tiles + decode_tiles(step.computed), device), len(step.computed))
+        device, tiles = self._network.device, decode_tiles(step.computed)
+        in_pairs = not prompt_tiles and pair_attention.serves(tiles, self._network.head.weight)
+        layout = pair_attention.PairLayout([*chain(*tiles)]) if in_pairs else Layout(prompt_tiles + tiles, device)
+        logits = self._logits(layout, len(step.computed))
         if step.copies:
             self._pool.copy(*torch.tensor(step.copies, device=device).T)
             logits = logits.index_select(0, torch.tensor(step.rows, device=device))

@@ -1,6 +1,8 @@
 """Linear layers whose weights are laid out for a CPU's matrix kernels once per swap, not once per decode step."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +10,21 @@ from torch import Tensor, nn
 
 from rlrollout.model.lean_layers import has_onednn
 
+_Product = Callable[[Tensor, Tensor], Tensor]
+
 _TYPICAL_ROWS = 64
 _NUMBERS_IN_A_PIECE = 1 << 22  # packing cannot overwrite, and a huge block that is freed is seldom used again
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def _packing_and_product(dtype: torch.dtype, width: int) -> tuple[Callable[[Tensor], Tensor], _Product]:
+    if dtype == torch.float32 and sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        from rlrollout.sampler.streamed_product import serves, streamed_product
+
+        if serves(width):
+            return partial(torch.clone, memory_format=torch.contiguous_format), streamed_product
+    reorder, linear = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn._linear_pointwise.default
+    return lambda weight: reorder(weight, _TYPICAL_ROWS), lambda *operands: linear(*operands, None, "none", [], "")
 
 
 class PackedProduct:
@@ -19,14 +33,14 @@ class PackedProduct:
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         self._biases, self._sizes = [layer.bias for layer in layers], [layer.out_features for layer in layers]
         self._rows_in_a_piece = max(128, _NUMBERS_IN_A_PIECE // layers[0].in_features // 128 * 128)
-        self._dtype, self._product = layers[0].weight.dtype, torch.ops.mkldnn._linear_pointwise.default
+        self._dtype = layers[0].weight.dtype
+        self._pack, self._product = _packing_and_product(self._dtype, layers[0].in_features)
         self.load([layer.weight for layer in layers])
 
     def load(self, weights: Sequence[Tensor]) -> None:
         whole = (torch.cat(list(weights)) if len(weights) > 1 else weights[0]).detach().to("cpu", self._dtype)
-        reorder = torch.ops.mkldnn._reorder_linear_weight
         self.release()
-        self.pieces: list[Tensor] = [reorder(piece, _TYPICAL_ROWS) for piece in whole.split(self._rows_in_a_piece)]
+        self.pieces: list[Tensor] = [self._pack(piece) for piece in whole.split(self._rows_in_a_piece)]
 
     def release(self) -> None:
         self.pieces = []
@@ -36,7 +50,7 @@ class PackedProduct:
     def outputs(self, place: int, inputs: Tensor) -> Tensor:
         """The first layer that is called computes them all."""
         if inputs is not self._inputs or place not in self._unclaimed:
-            parts = [self._product(inputs, piece, None, "none", [], "") for piece in self.pieces]
+            parts = [self._product(inputs, piece) for piece in self.pieces]
             whole = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
             self._unclaimed = dict(enumerate(whole.split_with_sizes(self._sizes, -1) if self._sizes[1:] else [whole]))
         outputs, bias = self._unclaimed.pop(place), self._biases[place]
