@@ -23,14 +23,15 @@ import rlrollout
 from rlrollout.types import HELD_OUT_SEEDS
 
 ECHO = """
-import random, time
+import contextlib, io, random, time
 class Env:
     def reset(self, seed, tier=None):
         self.steps = 0
         return f"seed {seed}"
     def step(self, reply):
         self.steps += 1
-        time.sleep({"slow": 2, "hang": 600}.get(reply, 0.002))
+        with contextlib.redirect_stderr(io.StringIO()):  # as one that runs code may
+            time.sleep({"slow": 2, "hang": 600}.get(reply, 0.002))
         return reply.upper(), 0.5 if reply == "right" else random.random() / 10, self.steps == 2
 """
 

@@ -21,7 +21,7 @@ def threads(request):
 def test_it_equals_a_plain_product_at_every_edge(threads, columns, width):
     assert serves(width) and not serves(width + 4)
     weight = torch.randn(columns, width)
-    for rows in (0, 1, 3, 4, 5, 17, 192, 193):
+    for rows in (0, 1, 3, 4, 5, 17, 128, 129):
         inputs = torch.randn(1, rows, 2 * width)[..., 1::2]
         expected = (inputs.double() @ weight.double().T).float()
         torch.testing.assert_close(streamed_product(inputs, weight), expected, atol=2e-4, rtol=0)

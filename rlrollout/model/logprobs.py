@@ -94,7 +94,7 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros(targets.shape, device=hidden.device)
         normaliser = torch.full_like(chosen[:, :1], -torch.inf)
-        keeps = any(ctx.needs_input_grad) and hidden.is_cpu and len(hidden) * len(weight) <= _MOST_KEPT
+        keeps = ctx.needs_input_grad[0] and hidden.is_cpu and len(hidden) * len(weight) <= _MOST_KEPT
         ctx.kept = []
         for rows, raw, columns in _blocks(hidden, weight, targets, width):
             if keeps:

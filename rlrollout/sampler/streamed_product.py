@@ -18,7 +18,7 @@ from torch import Tensor
 _LANES = 8
 _ROWS, _COLUMNS = 4, 3  # a tile's 12 sums and its operands fill the 16 vector registers
 _TILES_AHEAD = 2
-_MOST_ROWS = 192  # beyond this the time goes on arithmetic, at which the libraries are better
+_MOST_ROWS = 128  # beyond this the time goes on arithmetic, at which the libraries are better
 _INTEGER, _FLAG, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, _LANES)
 _Job = ctypes.c_int64 * 8  # the next column that no thread has taken, and then the kernel's arguments
@@ -40,7 +40,8 @@ def streamed_product(inputs: Tensor, weight: Tensor) -> Tensor:
     threads = torch.get_num_threads()
     share = -(-columns // (threads * _COLUMNS)) * _COLUMNS
     job = _Job(0, inputs.data_ptr(), weight.data_ptr(), outputs.data_ptr(), rows, columns, width, share)
-    _OPENMP.GOMP_parallel(_compiled()[0], job, threads, 0)
+    address, _engine = _compiled()
+    _OPENMP.GOMP_parallel(address, job, threads, 0)
     return outputs
 
 

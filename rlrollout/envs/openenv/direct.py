@@ -85,10 +85,10 @@ _line: Line
 _talk: Coroutine[Pause, Any, None]
 
 
-def begin(config: PythonConfig, max_turns: int) -> Question | None:
+def begin(config: PythonConfig, max_turns: int, sessions: int) -> Question | None:
     """Serves until there is a question for the referee, or the client has gone."""
     global _line, _talk
-    _line = Line(socket.socket(fileno=inherited[0]), config.step_timeout)
+    _line = Line(socket.socket(fileno=inherited[0]), config.step_timeout, sessions)
     _talk = _converse(Session(_DistantReferee(), _OwnSlot(config), max_turns, config.step_rewards == "last"))
     return resume(None)
 

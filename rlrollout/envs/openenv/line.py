@@ -19,20 +19,21 @@ from rlrollout.envs.openenv.session import error_frame
 from rlrollout.envs.workers.main import end_process
 from rlrollout.types import Json
 
-_GLANCE_SECONDS = 0.04
+_MOST_GLANCES, _GLANCES_OF_ALL_SESSIONS = 25, 1000  # in a second
+_STANDARD_ERROR = 2  # a user's code may replace `sys.stderr`
 _MOST_WAITING = 16  # messages that a client may send ahead
 
 
 class Line:
-    def __init__(self, peer: socket.socket, step_seconds: float) -> None:
+    def __init__(self, peer: socket.socket, step_seconds: float, sessions: int) -> None:
         self._peer, self._step_seconds = peer, step_seconds
         self._protocol = Protocol(Side.SERVER, state=State.OPEN, max_size=MAX_FRAME_BYTES)
         self._fragments: list[bytes | bytearray | memoryview] = []
         self._messages: deque[bytes] = deque()
         self._turn, self._awake = threading.Lock(), threading.Event()
+        self._glances_a_second = max(1, min(_MOST_GLANCES, _GLANCES_OF_ALL_SESSIONS // sessions))
         self.busy_since: float | None = None
         self.asking = False  # the server's process has its own timeouts
-        self._answered = 0
         peer.setblocking(True)
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -48,7 +49,7 @@ class Line:
     def send(self, frame: Json | None) -> None:
         """None hangs up."""
         with self._turn:
-            self.busy_since, self._answered = None, self._answered + 1
+            self.busy_since = None
             self._write(frame)
 
     def _write(self, frame: Json | None) -> None:
@@ -80,24 +81,22 @@ class Line:
         arrivals = select.poll()
         arrivals.register(self._peer, select.POLLIN)
         with suppress(OSError):
-            while self._awake.wait():
-                # Code that never lets go of the interpreter stops this thread too, and then this timer ends it.
-                faulthandler.dump_traceback_later(self._step_seconds + 2, exit=True)
-                answered = self._answered
-                time.sleep(_GLANCE_SECONDS)
-                with self._turn:
-                    if self.busy_since is None:
-                        if answered == self._answered:
-                            self._rest()
-                    elif not self._stand_in(arrivals):
-                        break
+            while all(self._glance(arrivals) for _ in range(self._await_work())):
+                pass
         end_process()
 
-    def _rest(self) -> None:
-        faulthandler.cancel_dump_traceback_later()
+    def _await_work(self) -> int:
+        """Returns within a second, with the number of glances to take in the next."""
+        # Code that never lets go of the interpreter stops this thread too, and then this timer ends the process.
+        # Setting it starts a thread, which is too slow for each step.
+        faulthandler.dump_traceback_later(self._step_seconds + 3, file=_STANDARD_ERROR, exit=True)
         self._awake.clear()
-        if self.busy_since is not None:  # a message came just now
-            self._awake.set()
+        return self._glances_a_second if self.busy_since is not None or self._awake.wait(1) else 0
+
+    def _glance(self, arrivals: "select.poll") -> bool:
+        time.sleep(1 / self._glances_a_second)
+        with self._turn:
+            return self.busy_since is None or self._stand_in(arrivals)
 
     def _stand_in(self, arrivals: "select.poll") -> bool:
         """Whether the session can go on."""

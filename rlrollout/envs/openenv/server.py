@@ -131,7 +131,8 @@ class EnvServer:
         worker = await environment.forker.fork(connection.transport.get_extra_info("socket").fileno())
         try:
             with suppress(RunError):  # the process ended
-                question = await worker.call(direct.begin, config, environment.config.rollout.max_turns)
+                limits = environment.config.rollout.max_turns, environment.pool.busy
+                question = await worker.call(direct.begin, config, *limits)
                 while question:
                     try:
                         answer = await getattr(self, question.method)(*question.arguments)

@@ -1,5 +1,6 @@
 """The program inside a worker process: it runs the calls that arrive on its socket, on its main thread."""
 
+import gc
 import os
 import pickle
 import signal
@@ -31,6 +32,7 @@ def fork(handover: int) -> int:
     with socket.socket(fileno=os.dup(handover)) as source:
         channel, *others = socket.recv_fds(source, 1, 2)[1]
     parent = os.getpid()
+    gc.freeze()  # or a collection in each copy would write to, and so copy, all the shared pages
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about the thread that only sleeps
         pid = os.fork()
     if pid == 0:
