@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class RlrolloutError(Exception):
@@ -54,3 +55,18 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RlrolloutError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def not_found(what: str, path: Path) -> InputError:
+    """An error for a path that is not there, with the nearest name at the first part that is wrong."""
+    wrong = next((part for part in (path, *path.parents) if part.parent.is_dir()), path)
+    match = nearest(wrong.name, (entry.name for entry in wrong.parent.iterdir()))
+    hint = f" Did you mean '{wrong.with_name(match) / path.relative_to(wrong)}'?" if match else ""
+    return InputError(f"{what}: '{path}' does not exist.{hint}")
+
+
+def require_file(what: str, path: Path) -> None:
+    if not path.exists():
+        raise not_found(what, path)
+    if path.is_dir():
+        raise InputError(f"{what}: '{path}' is a folder, not a file.")

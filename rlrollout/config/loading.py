@@ -10,10 +10,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlrollout.config.compose import compose_config, parse_override
-from rlrollout.config.paths import SHIPPED, absolute, anchor_paths, experiments_folder, not_found, require_file
+from rlrollout.config.paths import SHIPPED, absolute, anchor_paths, experiments_folder
 from rlrollout.config.schema import Config
 from rlrollout.config.validation import default_values, validate
-from rlrollout.errors import InputError, suggest
+from rlrollout.errors import InputError, not_found, require_file, suggest
 
 ConfigSource = str | Path | Mapping[str, Any]
 

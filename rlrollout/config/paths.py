@@ -8,7 +8,6 @@ from typing import Any
 
 from rlrollout.config.environments import is_url
 from rlrollout.config.schema import Config
-from rlrollout.errors import InputError, nearest
 
 SHIPPED = "experiments://"  # a path to a shipped file that holds wherever the package is installed
 MODEL_KEYS = ("model.name", "distill.teacher")
@@ -20,21 +19,6 @@ def experiments_folder() -> Path:
 
 def absolute(path: str | Path, folder: Path = Path()) -> Path:
     return Path(os.path.normpath(folder.absolute() / Path(path).expanduser()))
-
-
-def not_found(what: str, path: Path) -> InputError:
-    """An error for a path that is not there, with the nearest name at the first part that is wrong."""
-    wrong = next((part for part in (path, *path.parents) if part.parent.is_dir()), path)
-    match = nearest(wrong.name, (entry.name for entry in wrong.parent.iterdir()))
-    hint = f" Did you mean '{wrong.with_name(match) / path.relative_to(wrong)}'?" if match else ""
-    return InputError(f"{what}: '{path}' does not exist.{hint}")
-
-
-def require_file(what: str, path: Path) -> None:
-    if not path.exists():
-        raise not_found(what, path)
-    if path.is_dir():
-        raise InputError(f"{what}: '{path}' is a folder, not a file.")
 
 
 def anchor_paths(config: Config, folder_of: Callable[[str], Path]) -> Config:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +12,10 @@ from rlrollout.config.environments import SeededConfig
 from rlrollout.config.schema import Config
 from rlrollout.envs.play import Play
 from rlrollout.envs.rewards.scorer import Scorer
-from rlrollout.envs.slots import Slot, SlotPool, require_room
+from rlrollout.envs.slots import Slot, SlotPool, all_or_none, require_room
 from rlrollout.envs.tasks import TaskSets, load_task_sets, make_task
-from rlrollout.types import ENV_VERDICT, Episode, Json, Task
+from rlrollout.errors import EpisodeError
+from rlrollout.types import ENV_VERDICT, Episode, Group, Json, Task
 
 if TYPE_CHECKING:
     from rlrollout.model.chat import Chat
@@ -87,6 +88,28 @@ class Environment(ABC):
 
     def start(self, slot: Slot) -> Play:
         return Play(slot, levels=self.rewards_are_levels)
+
+    async def play(
+        self, group: Group, take_turns: Callable[[Episode, Play], Awaitable[None]], *, at_once: bool
+    ) -> None:
+        """Resets a slot for each member, and leaves every episode scored or failed."""
+
+        async def play_one(episode: Episode, play: Play) -> None:
+            try:
+                await play.reset(group.task)
+                await take_turns(episode, play)
+            except EpisodeError as error:
+                episode.fail(str(error))
+
+        async def play_wave(episodes: list[Episode]) -> list[tuple[Episode, Play]]:
+            slots = await self.pool.take(len(episodes))
+            members = list(zip(episodes, map(self.start, slots), strict=True))
+            await self.pool.run(slots, (play_one(*member) for member in members))
+            return members
+
+        waves = [group.episodes] if at_once else [[episode] for episode in group.episodes]
+        played = [member for wave in await all_or_none(map(play_wave, waves)) for member in wave]
+        await self.score(group.task, [member for member in played if member[0].status != "failed"])
 
     async def score(self, task: Task, played: list[tuple[Episode, Play]]) -> None:
         """Leaves each episode scored, with its slot's rewards and the reward functions' together, or failed."""

@@ -9,8 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TextIO
 
-from rlrollout.config.paths import require_file
-from rlrollout.errors import InputError, nearest, suggest
+from rlrollout.errors import InputError, nearest, require_file, suggest
 
 Rows = Iterator[tuple[str, Any]]
 

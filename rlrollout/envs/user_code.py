@@ -13,8 +13,7 @@ from typing import Any
 
 import uvloop
 
-from rlrollout.config.paths import require_file
-from rlrollout.errors import InputError, describe, suggest
+from rlrollout.errors import InputError, describe, require_file, suggest
 
 
 def import_target(key: str, target: str) -> Any:

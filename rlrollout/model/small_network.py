@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from rlrollout.config.control import UNTRAINED
-from rlrollout.config.paths import not_found
 from rlrollout.config.schema import Config
-from rlrollout.errors import InputError, describe
+from rlrollout.errors import InputError, describe, not_found
 from rlrollout.types import PolicyShape
 
 Layers = dict[str, NDArray[np.float32]]  # "0.weight", "0.bias" and so on, then "log_std" if actions are continuous

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rlrollout.config.paths import not_found
-from rlrollout.errors import InputError
+from rlrollout.errors import InputError, not_found
 from rlrollout.types import Json
 
 # Each is tested against a plain forward pass. Others may place positions, masks or logits in ways that we would miss.

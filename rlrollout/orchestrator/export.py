@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
-from rlrollout.config.paths import absolute, not_found
-from rlrollout.errors import InputError, RunError, describe
+from rlrollout.config.paths import absolute
+from rlrollout.errors import InputError, RunError, describe, not_found
 from rlrollout.model.source import TINKER_FILE
 from rlrollout.store.discovery import find_checkpoint
 from rlrollout.store.files import read_json

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jinja2
 
-from rlrollout.config.paths import absolute, not_found
-from rlrollout.errors import InputError
+from rlrollout.config.paths import absolute
+from rlrollout.errors import InputError, not_found
 from rlrollout.report import charts
 from rlrollout.report.charts import Chart, Curve, Point, averaged
 from rlrollout.report.transcripts import Transcript, transcripts

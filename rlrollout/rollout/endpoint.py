@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from functools import partial
 from typing import Any
 
 from openai import APIConnectionError, APIError, APIStatusError
@@ -12,7 +13,6 @@ from rlrollout.addresses import side_client, without_secret
 from rlrollout.config.schema import Config
 from rlrollout.envs.base import Environment
 from rlrollout.envs.play import Play
-from rlrollout.envs.slots import all_or_none
 from rlrollout.errors import EpisodeError, InputError, RunError, describe
 from rlrollout.types import Action, Episode, Group, Json, Message, Sampling, ToolCall, Turn, as_messages
 
@@ -41,20 +41,7 @@ class EndpointWorker:
         return self._model
 
     async def play(self, group: Group, sampling: Sampling) -> None:
-        async def converse(episode: Episode, play: Play) -> None:
-            try:
-                await play.reset(group.task)
-                await self._take_turns(episode, play, sampling)
-            except EpisodeError as error:
-                episode.fail(str(error))
-
-        async def play_one(episode: Episode) -> tuple[Episode, Play]:
-            slots = await self._environment.pool.take(1)
-            await self._environment.pool.run(slots, [converse(episode, play := self._environment.start(slots[0]))])
-            return episode, play
-
-        played = await all_or_none(map(play_one, group.episodes))
-        await self._environment.score(group.task, [member for member in played if member[0].status != "failed"])
+        await self._environment.play(group, partial(self._take_turns, sampling=sampling), at_once=False)
 
     async def _take_turns(self, episode: Episode, play: Play, sampling: Sampling) -> None:
         messages, tools = list(play.opening), play.observation.tools

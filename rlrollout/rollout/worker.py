@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from rlrollout.config.schema import Config
 from rlrollout.envs.base import Environment
 from rlrollout.envs.play import Play
 from rlrollout.envs.slots import all_or_none
-from rlrollout.errors import EpisodeError, InputError
+from rlrollout.errors import InputError
 from rlrollout.model.chat import Chat
 from rlrollout.rollout.conversation import Conversation
 from rlrollout.rollout.prompts import encode_task
@@ -26,19 +25,14 @@ class RolloutWorker:
 
     async def play(self, group: Group, sampling: Sampling, choose_policy: PolicyChoice | None = None) -> None:
         """Leaves every episode scored or failed. `choose_policy` is asked after each reset."""
-        pool, training = self._environment.pool, sampling.stream is Stream.TRAINING
+        training = sampling.stream is Stream.TRAINING
         openings: dict[str, list[int]] = {}
-        converse = partial(self._converse, group, sampling, openings, choose_policy)
 
-        async def play_at_once(episodes: list[Episode]) -> list[tuple[Episode, Play]]:
-            slots = await pool.take(len(episodes))
-            members = list(zip(episodes, map(self._environment.start, slots), strict=True))
-            await pool.run(slots, (converse(*member) for member in members))
-            return members
+        async def converse(episode: Episode, play: Play) -> None:
+            policy = await choose_policy(play) if choose_policy else self._policy
+            await self._conversation(episode, sampling, policy, self._environment.single_turn).run(play, openings)
 
-        waves = [group.episodes] if training else [[episode] for episode in group.episodes]
-        played = [member for wave in await all_or_none(map(play_at_once, waves)) for member in wave]
-        await self._environment.score(group.task, [member for member in played if member[0].status != "failed"])
+        await self._environment.play(group, converse, at_once=training)
         if len(openings) > 1 and not self._warned_of_openings:
             self._warned_of_openings = True
             logger.warning(
@@ -70,22 +64,6 @@ class RolloutWorker:
     def _conversation(self, episode: Episode, sampling: Sampling, policy: Policy, single_turn: bool) -> Conversation:
         seed = (self._config.run.seed, sampling.stream, episode.group, episode.member)
         return Conversation(self._chat, self._config.rollout, sampling, policy, episode, seed, single_turn)
-
-    async def _converse(
-        self,
-        group: Group,
-        sampling: Sampling,
-        openings: dict[str, list[int]],
-        choose_policy: PolicyChoice | None,
-        episode: Episode,
-        play: Play,
-    ) -> None:
-        try:
-            await play.reset(group.task)
-            policy = await choose_policy(play) if choose_policy else self._policy
-            await self._conversation(episode, sampling, policy, self._environment.single_turn).run(play, openings)
-        except EpisodeError as error:
-            episode.fail(str(error))
 
     def _shape_reward(self, episode: Episode) -> None:
         rollout = self._config.rollout

@@ -8,9 +8,8 @@ import jmespath
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
-from rlrollout.config.paths import not_found
 from rlrollout.envs.aws.policy import Refusal, check_operation, split_command
-from rlrollout.errors import InputError, suggest
+from rlrollout.errors import InputError, not_found, suggest
 
 TIERS = ("warmup", "beginner", "intermediate", "advanced", "expert", "drift")
 GIVEN_VALUES = ("account", "region", "queues")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlrollout.config.paths import MODEL_KEYS, map_paths, not_found
+from rlrollout.config.paths import MODEL_KEYS, map_paths
 from rlrollout.config.schema import Config
-from rlrollout.errors import InputError
+from rlrollout.errors import InputError, not_found
 from rlrollout.model.source import ADAPTER_CONFIG, adapter_base
 
 CHUNK_BYTES = 32 << 20
