@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 RLROLLOUT = Path(sys.executable).with_name("rlrollout")
 PEER_PYTHON = ROOT / ".venv-trl" / "bin" / "python"
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}  # it makes the peers faster
 
 
 @dataclass
@@ -38,17 +39,16 @@ def measure(command, folder, *, environment=None, exit_code=0):
 def measure_peer(folder, steps, *options):
     """Also returns the peer's log of steps."""
     (folder / "peer.jsonl").unlink(missing_ok=True)
-    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
     measured = measure(
-        [PEER_PYTHON, ROOT / "benchmarks" / "trl_peer.py", steps, *options], folder, environment=allocator
+        [PEER_PYTHON, ROOT / "benchmarks" / "trl_peer.py", steps, *options], folder, environment=KEEP_FREED_MEMORY
     )
     return measured, read_lines(folder / "peer.jsonl")
 
 
 @contextmanager
-def listening(command, port, folder):
+def listening(command, port, folder, environment=None):
     """Starts a server on that port, and yields its base URL once it accepts connections."""
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (environment or {})
     with (folder / "server.log").open("w") as log:
         server = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
     try:

@@ -10,7 +10,7 @@ from statistics import median
 import aiohttp
 from openai import AsyncOpenAI
 
-from benchmarks.harness import RLROLLOUT, free_port, listening, report
+from benchmarks.harness import KEEP_FREED_MEMORY, RLROLLOUT, free_port, listening, report
 from benchmarks.workloads import WORDS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,26 +90,31 @@ async def beside_the_sampler(url):
     return [median(speeds) for speeds in zip(*rounds[1:], strict=True)]
 
 
-def peer_speed(scratch, options):
+def beside_the_peer(url, scratch, options):
+    """Our speed and the peer's, in rounds that take turns, after one in which the peer warms up."""
     import torch
 
     dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
     command = [RLROLLOUT.with_name("transformers"), "serve", MODEL, "--device", "cpu", "--dtype", dtype, *options]
-    with listening([*command, "--host", "127.0.0.1", "--port", port := free_port()], port, scratch) as url:
-        return max(asyncio.run(through_endpoint(url)) for _ in range(3 if options else 1))
+    (folder := scratch / "peer").mkdir(exist_ok=True)
+    warm_up, timed = (1, 2 * ROUNDS - 1) if options else (0, 1)  # without batching, it is slow and far behind
+    command += ["--host", "127.0.0.1", "--port", port := free_port()]
+    with listening(command, port, folder, KEEP_FREED_MEMORY) as peer:
+        rounds = [[asyncio.run(through_endpoint(each)) for each in (url, peer)] for _ in range(warm_up + timed)]
+    return [median(speeds) for speeds in zip(*rounds[warm_up:], strict=True)]
 
 
 def run(scratch):
     (scratch / "serve.yaml").write_text(f"model: {{name: {MODEL}}}\nenv: {{kind: proxy, judge: null}}")
     with listening([RLROLLOUT, "train", "serve.yaml", f"env.port={(port := free_port())}"], port, scratch) as url:
         bare, whole, streamed = asyncio.run(beside_the_sampler(url))
+        report("the sampler alone", f"{bare:.0f} tokens/s")
+        for label, speed in (("whole replies", whole), ("streams", streamed)):
+            figures = f"{speed:.0f} tokens/s, {bare / speed - 1:+.1%} in time"
+            yield report(label, figures, "under 10%", bare / speed < 1.1)
+        for label, options in PEER_SETTINGS.items():
+            own, peer = beside_the_peer(url, scratch, options)
+            figures = f"{label}: {peer:.0f} tokens/s, and ours {own:.0f}: {own / peer:.2f}x"
+            yield report("transformers serve", figures, "2x", own >= 2 * peer)
         idle, learning = (asyncio.run(first_token(url, feed)) for feed in (False, True))
-    report("the sampler alone", f"{bare:.0f} tokens/s")
-    for label, speed in (("whole replies", whole), ("streams", streamed)):
-        yield report(label, f"{speed:.0f} tokens/s, {bare / speed - 1:+.1%} in time", "under 10%", bare / speed < 1.1)
     report("first token", f"{idle:.2f} s idle, {learning:.2f} s while learning")
-    peers = {label: peer_speed(scratch, options) for label, options in PEER_SETTINGS.items()}
-    for label, speed in peers.items():
-        report("transformers serve", f"{speed:.0f} tokens/s, {label}")
-    ratio = whole / max(peers.values())
-    yield report("ratio to its fastest", f"{ratio:.1f}x", "2x", ratio >= 2)
