@@ -8,9 +8,11 @@ import torch
 from transformers import AutoConfig
 
 from rlrollout.config.schema import ModelConfig
+from rlrollout.model.allocator import reuse_freed_memory
 from rlrollout.model.device import choose_dtype
 from rlrollout.model.lean_layers import product
 
+reuse_freed_memory()
 name, device, packed, replies, decode_rows, lora = json.loads(sys.argv[1])
 config = AutoConfig.from_pretrained(name)
 width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
@@ -19,13 +21,16 @@ head, dtype = width * config.vocab_size, choose_dtype(ModelConfig(name=name), to
 
 
 def flops(rows):
+    """The best of some rounds: a floor must not rise with the machine's noise."""
     inputs, weight = (torch.randn(count, width, device=device, dtype=dtype) for count in (rows, inner))
     times = []
-    for _ in range(7):
+    for _ in range(15):
         began = time.perf_counter()
-        float([product(inputs, weight) for _ in range(30)][-1][0, 0])
+        for _ in range(30):
+            outputs = product(inputs, weight)
+        float(outputs[0, 0])
         times.append(time.perf_counter() - began)
-    return 30 * 2 * rows * width * inner / sorted(times)[3]
+    return 30 * 2 * rows * width * inner / min(times)
 
 
 wide, passes = flops(640 if device == "cpu" else 8192), 2 if lora else 3

@@ -1,6 +1,7 @@
 """Time to learn, beside TRL: from the first step to the first batch in which 85% of the replies are exact."""
 
 import json
+import math
 import shutil
 from itertools import accumulate
 from statistics import median
@@ -19,9 +20,10 @@ def score(completions, answer, **_):
 
 
 def until_goal(seconds, successes):
-    """The time and the number of steps. A side that never gets there is charged for all that it took."""
-    steps = next((number for number, share in enumerate(successes, 1) if share >= GOAL), len(successes))
-    return list(accumulate(seconds))[steps - 1], f"{steps} steps to {successes[steps - 1]:.0%}"
+    for steps, (elapsed, share) in enumerate(zip(accumulate(seconds), successes, strict=True), 1):
+        if share >= GOAL:
+            return elapsed, f"{steps} steps to {share:.0%}"
+    return math.inf, f"still at {successes[-1]:.0%} after {len(successes)} steps and {sum(seconds):.0f} s"
 
 
 def ours(scratch):

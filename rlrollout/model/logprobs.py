@@ -10,7 +10,7 @@ from torch import Tensor
 from rlrollout.model import kernels
 from rlrollout.model.lean_layers import product
 
-_MOST_KEPT = 1 << 25  # logits that a CPU keeps for the backward pass, instead of computing them again
+_MOST_KEPT = 1 << 26  # logits that may be kept for the backward pass, instead of being computed again
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,8 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros(targets.shape, device=hidden.device)
         normaliser = torch.full_like(chosen[:, :1], -torch.inf)
-        keeps = ctx.needs_input_grad[0] and hidden.is_cpu and len(hidden) * len(weight) <= _MOST_KEPT
+        slow_products = hidden.is_cpu and hidden.dtype == torch.float32
+        keeps = ctx.needs_input_grad[0] and slow_products and len(hidden) * len(weight) <= _MOST_KEPT
         ctx.kept = []
         for rows, raw, columns in _blocks(hidden, weight, targets, width):
             if keeps:

@@ -9,6 +9,7 @@ from typing import Literal
 from rlrollout.config.schema import Config
 from rlrollout.envs.kinds import make_environment
 from rlrollout.envs.rewards.builtin import TOKEN_MATCH
+from rlrollout.envs.rewards.scorer import REWARD_FAULT
 from rlrollout.envs.slots import all_or_none
 from rlrollout.envs.tasks import prompt_key
 from rlrollout.errors import InputError
@@ -92,6 +93,6 @@ def _unscored(episode: Episode, had_functions: bool) -> Episode:
     earned = [turn.reward for turn in episode.turns if turn.reward is not None]
     own = episode.metrics.get("rewards/env", sum(earned) if earned else None if had_functions else 0.0)
     failure = episode.reason if episode.status == "failed" else episode.extra.get("failure")
-    if failure and not failure.startswith("The reward "):
+    if failure and not failure.startswith(REWARD_FAULT):
         return replace(episode, reward=None, success=False, status="failed", reason=failure)
     return replace(episode, reward=own, success=False, status="pending", reason=None, metrics={}, extra={})

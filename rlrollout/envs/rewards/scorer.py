@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Outcome = float | RunError | None
 
+REWARD_FAULT = "The reward "  # begins such a failure's reason, by which saved episodes are told apart
 _NO_REWARD = "The environment ended the episode without any reward, and env.reward is empty"
 
 
@@ -76,14 +77,14 @@ class Scorer:
         values = {}
         for label, outcome in outcomes.items():
             if isinstance(outcome, RunError):
-                return episode.fail(f"The reward {label} failed: {outcome}")
+                return episode.fail(f"{REWARD_FAULT}{label} failed: {outcome}")
             if outcome is not None:
                 if not math.isfinite(outcome * self._rewards[label].weight):
-                    return episode.fail(f"The reward {label} gave {outcome}")
+                    return episode.fail(f"{REWARD_FAULT}{label} gave {outcome}")
                 values[label] = outcome
         own = episode.reward
         if not values and own is None:
-            return episode.fail(f"The reward {', '.join(outcomes)} gave None" if outcomes else _NO_REWARD)
+            return episode.fail(f"{REWARD_FAULT}{', '.join(outcomes)} gave None" if outcomes else _NO_REWARD)
         if own is not None and outcomes:
             episode.metrics["rewards/env"] = own
         episode.metrics |= {f"rewards/{label}": value for label, value in values.items()}
