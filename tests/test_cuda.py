@@ -2,6 +2,7 @@
 
 import json
 
+import kernel_checks
 import pytest
 import tiny
 import torch
@@ -20,9 +21,15 @@ def test_logprobs_and_gradients_equal_a_plain_pass_on_the_cpu(kind, tmp_path, ca
     assert "without CUDA graphs" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "gemma2", "qwen3"])
-@pytest.mark.parametrize("lora", ["null", "{rank:4}"])
+@pytest.mark.parametrize("check", [kernel_checks.check_attention_to_many_keys, kernel_checks.check_drawing])
+def test_a_kernel_equals_the_plain_version(check):
+    check("cuda")
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "gemma2", "qwen2", "qwen3"])
+@pytest.mark.parametrize("lora", ["null", "{rank:4}", "{rank:4,targets:[v_proj]}"])
 def test_recorded_graphs_follow_new_weights_in_bfloat16(kind, lora, tmp_path):
+    lora = lora.replace("v_proj", "c_attn") if kind == "gpt2" else lora
     folder, prompts = tiny.save_model(tmp_path, kind), tiny.branching_prompts()
     learner = tiny.make_learner(folder, f"model.lora={lora}", "learner.lr=0.02", dtype=torch.bfloat16, device="cuda")
     engine = tiny.make_engine(learner)

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from rlrollout.sampler import engine as engine_module
 from rlrollout.sampler.graphs import DecodeGraphs
+from rlrollout.sampler.packed_linear import join_linear_layers
 from rlrollout.sampler.scheduler import Sequence
 from rlrollout.types import Request, Serving
 
@@ -37,8 +38,8 @@ def record(function):
 
 
 @pytest.fixture(autouse=True)
-def plain_linear_layers(monkeypatch):
-    monkeypatch.setattr(engine_module, "pack_linear_layers", lambda module: {})  # as on a GPU
+def linear_layers_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(engine_module, "pack_linear_layers", lambda module: join_linear_layers(module) or {})
 
 
 def with_graphs(learner, recorder=record, **settings):

@@ -27,6 +27,8 @@ def token_advantages(groups: list[Group], config: Config, scale: AdvantageScale)
 
 def draw_corrections(episode: Episode, cap: float) -> list[float]:
     """For each sampled token, the importance weight that undoes a client's temperature and top-p."""
+    if not any(turn.drawn_logprobs for turn in episode.turns):
+        return [1.0] * episode.sampled_tokens
     pairs = (zip(turn.logprobs, turn.drawn_logprobs or turn.logprobs, strict=True) for turn in episode.turns)
     return [min(cap, math.exp(own - drawn)) for turn in pairs for own, drawn in turn]
 

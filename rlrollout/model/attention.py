@@ -39,34 +39,39 @@ def tree_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layout, heads, key_heads, width = tree_layout, query.shape[1], key.shape[1], query.shape[-1]
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
-    scale = width**-0.5 if scaling is None else scaling
-    if isinstance(layout, PathLayout):
-        return layout.attend(query, key, value, scale, sliding_window)[None], None
-    rows = layout.trunk_rows if isinstance(layout, Layout) else 0
-    trunk = _attend_in_order(query[:rows], key[:rows], value[:rows], scale) if rows else None
-    if tree_store is not None:
-        key, value = tree_store.write(module.layer_idx, layout.slots, key, value)  # type: ignore[arg-type]
-    if isinstance(layout, PairLayout):
-        return layout.attend(query, key, value, scale, sliding_window, softcap), None
-    if trunk is not None and not layout.batches:
-        return trunk, None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(tree_layout, PathLayout):
+        return tree_layout.attend(query, key, value, scale, sliding_window)[None], None
+    seen = tree_store.write(module.layer_idx, tree_layout.slots, key, value) if tree_store else (key, value)  # type: ignore[arg-type]
+    if isinstance(tree_layout, PairLayout):
+        return tree_layout.attend(query, *seen, scale, sliding_window, softcap), None
+    parts = []
+    if rows := tree_layout.trunk_rows:
+        parts.append(_attend_in_order(query[:rows], key[:rows], value[:rows], scale))
+    if tree_layout.batches:
+        parts.append(_attend_in_tiles(tree_layout, query, *seen, scale, sliding_window, softcap))
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0], None
+
+
+def _attend_in_tiles(
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
+    (_, heads, width), key_heads = query.shape, key.shape[1]
     # Query heads that share a key head become further rows of one product, so keys are never repeated.
     query, key, value = (tensor.reshape(len(tensor) * key_heads, -1) for tensor in (query, key, value))
-    if (shape := (heads, key_heads, sliding_window)) not in layout.derived:
-        layout.derived[shape] = _plan(layout, key_heads, heads // key_heads, sliding_window, query.dtype)
+    if (shape := (heads, key_heads, window)) not in layout.derived:
+        layout.derived[shape] = _plan(layout, key_heads, heads // key_heads, window, query.dtype)
     gathers, output_rows = layout.derived[shape]
     attend: Any = _attend
-    if tree_store is not None and kernels.available(query.device):
+    if torch.is_inference_mode_enabled() and kernels.available(query.device):
         from rlrollout.model.kernels.attention import attend_in_place as attend
     attend = partial(attend, scale=scale, softcap=softcap)
     if torch.is_grad_enabled() and layout.pairs > _MAX_KEPT_KEYS_PER_TOKEN * len(layout.tokens):
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
     outputs = [attend(query, key, value, gather) for gather in gathers]
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    tiled = joined.index_select(0, output_rows).view(1, -1, heads, width)
-    return tiled if trunk is None else torch.cat([trunk, tiled], 1), None
+    return joined.index_select(0, output_rows).view(1, -1, heads, width)
 
 
 def _attend_in_order(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -83,24 +83,38 @@ class _RmsNorm(torch.autograd.Function):
         return by_input.add_(mean_share.to(by_input.dtype)), by_weight.to(weight.dtype) if wanted[1] else None, None
 
 
+def _gated(gate: Tensor, up: Tensor, *, overwrite: bool = False) -> Tensor:
+    if kernels.available(gate.device):
+        from rlrollout.model.kernels.gate import forward
+
+        return forward(gate, up)
+    return nn.functional.silu(gate, inplace=overwrite).mul_(up)
+
+
+def _gated_and_gradients(gate: Tensor, up: Tensor, upstream: Tensor, wanted: bool) -> tuple[Any, Tensor, Tensor]:
+    """The first is there only if `wanted`."""
+    if kernels.available(gate.device):
+        from rlrollout.model.kernels.gate import backward
+
+        return backward(gate, up, upstream)
+    by_gate, activated = torch.ops.aten.silu_backward(upstream * up, gate), nn.functional.silu(gate)
+    return activated * up if wanted else None, by_gate, activated.mul_(upstream)
+
+
 class _SiluGate(torch.autograd.Function):
     """silu(gate) * up, and then times `down` if given. Of the four widest activations it keeps two."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, down)
-        gated = nn.functional.silu(gate).mul_(up)
-        return gated if down is None else product(gated, down)
+        return _gated(gate, up) if down is None else product(_gated(gate, up), down)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (gate, up, down), upstream, by_down = ctx.saved_tensors, gradients[0], None
-        activated = nn.functional.silu(gate)
-        if ctx.needs_input_grad[2]:
-            by_down = product(upstream.flatten(0, -2).T, (activated * up).flatten(0, -2).T)
-        if down is not None:
-            upstream = product(upstream, down.T)
-        return torch.ops.aten.silu_backward(upstream * up, gate), activated.mul_(upstream), by_down
+        (gate, up, down), upstream, trains_down = ctx.saved_tensors, gradients[0], ctx.needs_input_grad[2]
+        by_gated = upstream if down is None else product(upstream, down.T)
+        gated, by_gate, by_up = _gated_and_gradients(gate, up, by_gated, trains_down)
+        return by_gate, by_up, product(upstream.flatten(0, -2).T, gated.flatten(0, -2).T) if trains_down else None
 
 
 def linear_forward(layer: Any, inputs: Tensor) -> Any:
@@ -120,7 +134,7 @@ def norm_forward(layer: Any, inputs: Tensor) -> Any:
 def mlp_forward(layer: Any, inputs: Tensor) -> Any:
     gate, up, down = layer.gate_proj(inputs), layer.up_proj(inputs), layer.down_proj
     if not torch.is_grad_enabled():
-        return down(nn.functional.silu(gate, inplace=True).mul_(up))
+        return down(_gated(gate, up, overwrite=True))
     plain = type(down) is nn.Linear and down.bias is None
     outputs = _SiluGate.apply(gate, up, down.weight if plain else None)
     return outputs if plain else down(outputs)
@@ -135,9 +149,9 @@ def _halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 def apply_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
     if kernels.available(query.device):
-        from rlrollout.model.kernels.rotary import apply_rotary
+        from rlrollout.model.kernels.rotary import Rotary
 
-        return apply_rotary(query, key, cos, sin)
+        return Rotary.apply(query, key, cos, sin)
     cos, sin = _halves(cos, sin)
     halves = (each.view(*each.shape[:-1], 2, -1) for each in (query, key))
     return [(each * cos).addcmul_(each.flip(-2), sin).flatten(-2) for each in halves]

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from rlrollout.model import kernels
+from rlrollout.model.logprobs import LogitTransform
 from rlrollout.sampler.scheduler import Sequence
 from rlrollout.types import MOST_ALTERNATIVES, Request
 
@@ -53,12 +55,15 @@ def _kinds(request: Request) -> Iterator[str]:
             yield "alternatives"
 
 
-def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-    """A token for each row, by the first of the shares, and its figures. May overwrite `logits`.
+def draw(raw: Tensor, softcap: float | None, draws: Draws) -> tuple[Tensor, Tensor]:
+    """A token for each row, by the first of the shares, and its figures. May overwrite `raw`.
 
     The figures are its log-prob and then, if some row asks, the policy's, and the likeliest tokens' log-probs and ids.
     """
     temperatures, policy_temperatures, top_p = draws.settings.split(1, dim=1)
+    if draws.kinds <= {"plain", "scaled"} and kernels.available(raw.device):
+        return _draw_by_block(raw, softcap, temperatures, draws.shares[0, :, None])
+    logits = LogitTransform(softcap)(raw)
     policy = (logits / policy_temperatures).log_softmax(-1) if "policy" in draws.kinds else None
     greedy = temperatures == 0
     if "scaled" in draws.kinds:
@@ -77,6 +82,19 @@ def draw(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         likeliest = policy.topk(MOST_ALTERNATIVES) if "alternatives" in draws.kinds else ()
         figures = torch.cat([figures, policy.gather(1, tokens), *likeliest], 1)
     return tokens[:, 0], figures
+
+
+def _draw_by_block(raw: Tensor, softcap: float | None, temperatures: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_invert`, with probabilities only for the blocks, and for the tokens of the chosen one."""
+    from rlrollout.model.kernels.logits import block_logsumexps
+
+    of_blocks, last = block_logsumexps(raw, softcap, temperatures, _BLOCK).softmax(-1), raw.shape[1] - 1
+    block, shares = _pick(of_blocks, shares)
+    tokens = torch.arange(_BLOCK, device=raw.device).add(block, alpha=_BLOCK)
+    logits = LogitTransform(softcap)(raw.gather(1, real := tokens.clamp(max=last))).div_(temperatures)
+    of_tokens = logits.masked_fill_(tokens > last, -torch.inf).softmax(-1)
+    place, _ = _pick(of_tokens, shares)
+    return real.gather(1, place)[:, 0], (of_blocks.gather(1, block) * of_tokens.gather(1, place)).log_()
 
 
 def _nucleus(probabilities: Tensor, top_p: Tensor) -> Tensor:

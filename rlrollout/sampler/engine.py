@@ -14,14 +14,13 @@ from rlrollout.model.allocator import is_huge
 from rlrollout.model.attention import AnyLayout
 from rlrollout.model.device import free_bytes
 from rlrollout.model.layout import Layout
-from rlrollout.model.logprobs import LogitTransform
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import Span, cut
 from rlrollout.sampler.burst import Burst
 from rlrollout.sampler.drawing import Draws, draw
 from rlrollout.sampler.graphs import CudaRecorder, DecodeGraphs
 from rlrollout.sampler.key_values import KeyValuePool, bytes_per_token
-from rlrollout.sampler.packed_linear import pack_linear_layers
+from rlrollout.sampler.packed_linear import join_linear_layers, pack_linear_layers
 from rlrollout.sampler.prefix_cache import PrefixCache
 from rlrollout.sampler.scheduler import Scheduler, Sequence, decode_tiles
 from rlrollout.sampler.twins import SharedStep, share_rows
@@ -50,7 +49,8 @@ class Engine:
             product: [self._source_names.pop(name) for name in names]
             for names, product in pack_linear_layers(module).items()
         }
-        on_cuda = network.device.type == "cuda"
+        if on_cuda := network.device.type == "cuda":
+            join_linear_layers(module)
         # A stream of its own lets decoding overlap the learner's work.
         self._stream = torch.cuda.Stream(network.device, priority=-1) if on_cuda else None
         self._wait_for_other_work()
@@ -101,11 +101,11 @@ class Engine:
             self._stream.wait_stream(torch.cuda.default_stream(self._network.device))
 
     def _logits(self, layout: AnyLayout, last_rows: int) -> Tensor:
-        hidden = self._network.hidden_states(layout, self._pool)[-last_rows:]
-        return LogitTransform(self._network.softcap)(self._network.head(hidden))
+        raw: Tensor = self._network.head(self._network.hidden_states(layout, self._pool)[-last_rows:])
+        return raw
 
     def _next_tokens(self, layout: Layout, draws: Draws) -> tuple[Tensor, Tensor]:
-        return draw(self._logits(layout, len(draws.settings)), draws)
+        return draw(self._logits(layout, len(draws.settings)), self._network.softcap, draws)
 
     def _shared_step(self, step: SharedStep, prompt_tiles: list[list[Span]]) -> tuple[Tensor, Tensor]:
         device, tiles = self._network.device, decode_tiles(step.computed)
@@ -115,7 +115,7 @@ class Engine:
         if step.copies:
             self._pool.copy(*torch.tensor(step.copies, device=device).T)
             logits = logits.index_select(0, torch.tensor(step.rows, device=device))
-        tokens, figures = draw(logits, Draws.of(step.sequences, device))
+        tokens, figures = draw(logits, self._network.softcap, Draws.of(step.sequences, device))
         return tokens[None], figures[None]
 
     def _step(self) -> list[Sequence]:

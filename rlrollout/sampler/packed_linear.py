@@ -1,9 +1,10 @@
-"""Linear layers whose weights are laid out for a CPU's matrix kernels once per swap, not once per decode step."""
+"""Linear layers laid out for decoding: those with one input are one product, which a CPU also packs at each swap."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +28,48 @@ def _packing_and_product(dtype: torch.dtype, width: int) -> tuple[Callable[[Tens
     return lambda weight: reorder(weight, _TYPICAL_ROWS), lambda *operands: linear(*operands, None, "none", [], "")
 
 
-class PackedProduct:
+class SharedProduct(ABC):
     """The weights of layers that are given the same input, as one matrix."""
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self._biases, self._sizes = [layer.bias for layer in layers], [layer.out_features for layer in layers]
+        self._sizes = [layer.out_features for layer in layers]
+        self._inputs: Tensor | None = None
+        self._unclaimed: dict[int, Tensor] = {}
+
+    def outputs(self, place: int, inputs: Tensor) -> Tensor:
+        """The first layer that is called computes them all."""
+        if inputs is not self._inputs or place not in self._unclaimed:
+            whole = self._whole(inputs)
+            self._unclaimed = dict(enumerate(whole.split_with_sizes(self._sizes, -1) if self._sizes[1:] else [whole]))
+        outputs = self._unclaimed.pop(place)
+        self._inputs = inputs if self._unclaimed else None
+        return outputs
+
+    @abstractmethod
+    def _whole(self, inputs: Tensor) -> Tensor: ...
+
+
+class JoinedProduct(SharedProduct):
+    """The layers' own weights become views of it, so it takes no memory, and follows a swap that is made in place."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__(layers)
+        self._weight = self._join([layer.weight for layer in layers])
+        self._bias = None if layers[0].bias is None else self._join([layer.bias for layer in layers])
+
+    def _join(self, parts: list[Tensor]) -> Tensor:
+        whole = torch.cat([part.detach() for part in parts])
+        for part, view in zip(parts, whole.split_with_sizes(self._sizes), strict=True):
+            part.data = view
+        return whole
+
+    def _whole(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self._weight, self._bias)
+
+
+class PackedProduct(SharedProduct):
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__(layers)
         self._rows_in_a_piece = max(128, _NUMBERS_IN_A_PIECE // layers[0].in_features // 128 * 128)
         self._dtype = layers[0].weight.dtype
         self._pack, self._product = _packing_and_product(self._dtype, layers[0].in_features)
@@ -44,18 +82,10 @@ class PackedProduct:
 
     def release(self) -> None:
         self.pieces = []
-        self._inputs: Tensor | None = None
-        self._unclaimed: dict[int, Tensor] = {}
 
-    def outputs(self, place: int, inputs: Tensor) -> Tensor:
-        """The first layer that is called computes them all."""
-        if inputs is not self._inputs or place not in self._unclaimed:
-            parts = [self._product(inputs, piece) for piece in self.pieces]
-            whole = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-            self._unclaimed = dict(enumerate(whole.split_with_sizes(self._sizes, -1) if self._sizes[1:] else [whole]))
-        outputs, bias = self._unclaimed.pop(place), self._biases[place]
-        self._inputs = inputs if self._unclaimed else None
-        return outputs if bias is None else outputs.add_(bias)
+    def _whole(self, inputs: Tensor) -> Tensor:
+        parts = [self._product(inputs, piece) for piece in self.pieces]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
 class PackedLinear(nn.Module):
@@ -69,7 +99,8 @@ class PackedLinear(nn.Module):
         return self._shared.pieces[0]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._shared.outputs(self._place, inputs)
+        outputs = self._shared.outputs(self._place, inputs)
+        return outputs if self.bias is None else outputs.add_(self.bias)
 
 
 def pack_linear_layers(module: nn.Module) -> dict[tuple[str, ...], PackedProduct]:
@@ -85,6 +116,15 @@ def pack_linear_layers(module: nn.Module) -> dict[tuple[str, ...], PackedProduct
             module.set_submodule(name, PackedLinear(product, place, layer.bias))
             layer.weight = None  # now, since the layer itself waits for the garbage collector
     return packed
+
+
+def join_linear_layers(module: nn.Module) -> None:
+    """For a GPU, where a small product costs what its launch does."""
+    for names in _families(module):
+        if len(layers := [cast(nn.Linear, module.get_submodule(name)) for name in names]) > 1:
+            product = JoinedProduct(layers)
+            for place, layer in enumerate(layers):
+                layer.forward = partial(product.outputs, place)  # type: ignore[method-assign]
 
 
 def _families(module: nn.Module) -> Iterator[list[str]]:

@@ -1,4 +1,4 @@
-"""The two passes that the learner makes over a block of raw logits."""
+"""The passes over raw logits: two for the learner, and one for the sampler."""
 
 import torch
 import triton
@@ -44,6 +44,29 @@ def _gradient(raw, normalisers, upstream, targets, width, temperature, softcap: 
         capped = logits * (temperature / softcap)
         gradient *= 1 - capped * capped
     tl.store(raw + row * width + column, gradient, column < width)
+
+
+@triton.jit
+def _block_logsumexps(
+    raw, temperatures, results, width, softcap: tl.constexpr, blocks: tl.constexpr, block: tl.constexpr
+):
+    row, own = tl.program_id(0).to(tl.int64), tl.program_id(1) * blocks + tl.arange(0, blocks)
+    column, count = own[:, None] * block + tl.arange(0, block)[None, :], tl.cdiv(width, block)
+    logits = _transform(tl.load(raw + row * width + column, column < width, 0.0), softcap, tl.load(temperatures + row))
+    logits = tl.where(column < width, logits, -1e30)
+    peak = tl.max(logits, 1)
+    tl.store(results + row * count + own, peak + tl.log(tl.sum(tl.exp(logits - peak[:, None]), 1)), own < count)
+
+
+def block_logsumexps(raw: Tensor, softcap: float | None, temperatures: Tensor, block: int) -> Tensor:
+    """Of each `block` columns of each row, at the row's own temperature."""
+    (rows, width), blocks = raw.shape, _COLUMNS_AT_ONCE // block
+    results = raw.new_empty(rows, triton.cdiv(width, block), dtype=torch.float32)
+    with torch.cuda.device_of(raw):
+        _block_logsumexps[rows, triton.cdiv(width, _COLUMNS_AT_ONCE)](
+            raw, temperatures.contiguous(), results, width, softcap, blocks, block
+        )
+    return results
 
 
 def logsumexp(raw: Tensor, softcap: float | None, temperature: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Rotary position embedding, of queries and keys in one launch."""
 
 from typing import Any
 
@@ -7,40 +7,52 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_CELLS_AT_ONCE = 512
+
 
 @triton.jit
-def _kernel(inputs, cos, sin, outputs, size, width: tl.constexpr, direction: tl.constexpr, block: tl.constexpr):
-    token, cell = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+def _turn_cells(inputs, outputs, cos, sin, cell, size, width: tl.constexpr, direction: tl.constexpr):
     column, real = cell % width, cell < size
-    first_half = column < width // 2
-    own = tl.load(inputs + token * size + cell, real).to(tl.float32)
-    partner = tl.load(inputs + token * size + cell + tl.where(first_half, 1, -1) * (width // 2), real).to(tl.float32)
-    turned = tl.where(first_half, -direction, direction) * partner * tl.load(sin + token * width + column)
-    tl.store(outputs + token * size + cell, own * tl.load(cos + token * width + column) + turned, real)
+    partner = cell - column + (column + width // 2) % width
+    own, other = tl.load(inputs + cell, real).to(tl.float32), tl.load(inputs + partner, real).to(tl.float32)
+    turned = tl.where(column < width // 2, -direction, direction) * other * tl.load(sin + column)
+    tl.store(outputs + cell, own * tl.load(cos + column) + turned, real)
 
 
-def _turn(inputs: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    """`inputs` is [1, heads, tokens, width]."""
-    by_token = inputs.transpose(1, 2).contiguous()
-    outputs, (_, tokens, heads, width), block = torch.empty_like(by_token), by_token.shape, 512
-    with torch.cuda.device_of(inputs):
-        _kernel[tokens, triton.cdiv(heads * width, block)](
-            by_token, cos.contiguous(), sin.contiguous(), outputs, heads * width, width, direction, block
-        )
-    return outputs.transpose(1, 2)
+@triton.jit
+def _kernel(
+    query, key, new_query, new_key, cos, sin, query_stride, key_stride, query_size, key_size,
+    width: tl.constexpr, direction: tl.constexpr, block: tl.constexpr,
+):  # fmt: skip
+    token, cell = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    cos, sin = cos + token * width, sin + token * width
+    query, key = query + token * query_stride, key + token * key_stride
+    _turn_cells(query, new_query + token * query_size, cos, sin, cell, query_size, width, direction)
+    _turn_cells(key, new_key + token * key_size, cos, sin, cell, key_size, width, direction)
 
 
-class _Rotary(torch.autograd.Function):
+def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    """The first two are [1, heads, tokens, width]."""
+    tokens, width = query.shape[2:]
+    rows = [each.transpose(1, 2).reshape(tokens, -1) for each in (query, key)]
+    rows = [each if each.stride(1) == 1 else each.contiguous() for each in rows]
+    outputs = [each.new_empty(each.shape) for each in rows]
+    with torch.cuda.device_of(query):
+        _kernel[tokens, triton.cdiv(rows[0].shape[1], _CELLS_AT_ONCE)](
+            *rows, *outputs, cos.contiguous(), sin.contiguous(),
+            *(each.stride(0) for each in rows), *(each.shape[1] for each in rows), width, direction, _CELLS_AT_ONCE,
+        )  # fmt: skip
+    query, key = (each.view(1, tokens, -1, width).transpose(1, 2) for each in outputs)
+    return query, key
+
+
+class Rotary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        return _turn(inputs, cos, sin, 1)
+        return _turn(query, key, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turn(gradients[0], cos, sin, -1), None, None
-
-
-def apply_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)
+        return *_turn(gradients[0], gradients[1], cos, sin, -1), None, None
