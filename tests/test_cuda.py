@@ -4,6 +4,7 @@ import json
 
 import kernel_checks
 import pytest
+import test_stems
 import tiny
 import torch
 from test_architectures import check_against_plain
@@ -50,6 +51,13 @@ def test_flash_attention_gives_the_gradient_of_float32_tiles(kind, tmp_path):
         learner.backward(batches := learner.pack([group]))
     assert isinstance(batches[0].tree._layout, PathLayout)
     assert (tiny.gradient(rough) - tiny.gradient(exact)).norm() < 0.05 * tiny.gradient(exact).norm()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_a_stem_gives_the_gradient_of_one_pass(model_folder, recompute, dtype, tolerance):
+    groups, setting = test_stems.groups(), f"learner.recompute={recompute}"
+    test_stems.check_against_one_pass(model_folder, groups, setting, device="cuda", dtype=dtype, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("lora", ["null", "{rank:8}"])

@@ -1,8 +1,7 @@
 """Trains the policy on one batch of groups at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,8 @@ from rlrollout.learner.advantages import draw_corrections, token_advantages
 from rlrollout.learner.losses import LOSSES, Tokens, binned_kl, kl_estimate
 from rlrollout.learner.memory import MemoryPlan
 from rlrollout.learner.optimizer import MasterOptimizer, default_rate, scheduled_share
-from rlrollout.learner.packing import PackedTree, Sample
+from rlrollout.learner.packing import PackedTree, Sample, computed_tokens
+from rlrollout.learner.passes import Passes
 from rlrollout.learner.teacher import Lesson, Teacher
 from rlrollout.learner.team import ALONE, Team
 from rlrollout.model.device import free_bytes
@@ -46,7 +46,7 @@ class MicroBatch:
 
 class Learner:
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, team: Team = ALONE) -> None:
-        self.version = self._largest_pass = 0
+        self.version = 0
         self._team, self._dtype = team, dtype
         self._config, self._loss = config, LOSSES[config.learner.loss]
         model = config.model
@@ -75,6 +75,7 @@ class Learner:
         if model.lora and device.type == "cpu":  # the sampler may lay out a copy of the frozen weights too
             to_come += dtype.itemsize * module.num_parameters()
         self.memory = MemoryPlan(config.learner, module.config, dtype, device, free_bytes(device) - to_come)
+        self._passes = Passes(self.network, self.optimizer, self.memory, team, team.size > 1 and config.ray.shard)
 
     def train(self, groups: list[Group], rehearsed: Sequence[Episode] = ()) -> Json | None:
         """One step, and its metrics. None means that the gradient was not finite, and nothing changed."""
@@ -90,7 +91,7 @@ class Learner:
         examples, epochs = list(map(Sample.of, rehearsed)), []
         samples = [*examples, *(Sample.of(episode) for group in groups for episode in group.scored)]
         for epoch_number in range(config.epochs):
-            metrics = self.backward(batches) if epoch_number else self._within_memory(first_pass, samples)
+            metrics = self.backward(batches) if epoch_number else self._passes.within_memory(first_pass, samples)
             metrics["grad_norm"] = self.optimizer.update(rate)
             if not math.isfinite(metrics["grad_norm"]):
                 break
@@ -100,14 +101,14 @@ class Learner:
         self.version += 1
         gaps = torch.cat([(b.old - b.sampled)[b.fresh].abs() for b in batches if b.old is not None])
         own = [batch for batch in batches if not batch.spare]
-        sizes = {"tokens_trained": sum(len(b.sampled) for b in own), "tokens_packed": sum(b.tree.size for b in own)}
+        trained, packed = sum(len(batch.sampled) for batch in own), computed_tokens([batch.tree for batch in own])
         gap = self._team.total({"sum": float(gaps.sum()), "count": len(gaps)})
         return {
             **{key: fmean(epoch[key] for epoch in epochs if key in epoch) for key in epochs[0]},
             "logprob_gap": gap["sum"] / gap["count"] if gap["count"] else None,
             "lr": rate,
             "updates": len(epochs),
-            **self._team.total({**sizes}),
+            **self._team.total({"tokens_trained": trained, "tokens_packed": packed}),
         }
 
     def imitate(self, episodes: list[Episode], rate: float) -> float | None:
@@ -118,7 +119,7 @@ class Learner:
             self.optimizer.begin()
             return self._imitation(samples, 1.0)
 
-        total = self._within_memory(gather_gradient, samples)
+        total = self._passes.within_memory(gather_gradient, samples)
         return total if math.isfinite(self.optimizer.update(rate)) else None
 
     def start_afresh(self) -> None:
@@ -135,13 +136,13 @@ class Learner:
         weights = self._loss.episode_weights(lengths, rollout.max_new_tokens)
         fresh = [episode.policy_version == self.version for episode in episodes]
 
-        def micro_batch(share: list[int]) -> MicroBatch:
+        def micro_batch(share: list[int], tree: PackedTree) -> MicroBatch:
             indices = share or [0]
             owners = torch.repeat_interleave(self._tensor([lengths[index] for index in indices]))
             own = [episodes[index] for index in indices]
             corrections = self._tensor([each for one in own for each in draw_corrections(one, config.max_ratio)])
             return MicroBatch(
-                tree=PackedTree([samples[index] for index in indices], self.network),
+                tree=tree,
                 sampled=self._tensor([logprob for index in indices for logprob in samples[index].logprobs]),
                 advantages=self._tensor([gain for index in indices for gain in gains[index]]) * corrections,
                 episodes=owners,
@@ -152,40 +153,17 @@ class Learner:
                 spare=not share,
             )
 
-        return [micro_batch(indices) for indices in self._team.passes(samples, self.memory.budget)]
+        return [micro_batch(*each) for each in self._passes.pack(samples)]
 
     def backward(self, batches: list[MicroBatch]) -> dict[str, float]:
         """Leaves the whole batch's gradient with the optimiser."""
         self.optimizer.begin()
-        config = self._config.learner
-        limits = self._loss.limits(config)
-        sums = dict.fromkeys(["loss", "kl", "tokens", "teacher_kl", "taught"], 0.0)
-        temperature = self._config.rollout.temperature
-        for batch, mask in zip(batches, self._batch_masks(batches), strict=True):
+        for batch in batches:
             if self._reference and batch.reference is None:
                 batch.reference = self._score(batch.tree, self._reference)
-            with self._pass_over(batch.tree):
-                if batch.lesson and batch.lesson.tokens is not None:
-                    logprobs, others = batch.tree.logprobs_beside(batch.lesson.tokens, self.network, temperature)
-                else:
-                    logprobs, others = batch.tree.logprobs(self.network, temperature), None
-            if batch.old is None:
-                batch.old = logprobs.detach()
-            gain, added, teacher_kl = self._distil(batch, others) if batch.lesson else (0.0, 0.0, batch.old[:0])
-            sums["teacher_kl"] += float(teacher_kl.sum())
-            sums["taught"] += len(teacher_kl)
-            tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages + gain, batch.episodes)
-            objective = self._loss.objective(tokens, limits) * mask + added
-            if batch.reference is not None:
-                kl = kl_estimate(logprobs, batch.reference)
-                objective = objective - config.kl_coef * kl
-                if not batch.spare:
-                    sums["kl"] += float(kl.detach().sum())
-                    sums["tokens"] += len(kl)
-            loss = -(objective * batch.weights).sum()
-            self.optimizer.backward(loss)
-            sums["loss"] += float(loss.detach())
-        sums = self._team.total(sums)
+        trees, masks = [batch.tree for batch in batches], self._batch_masks(batches)
+        passes = self._passes.run(trees, lambda index: self._add_gradient(batches[index], masks[index]))
+        sums = self._team.total({key: sum(each[key] for each in passes) for key in passes[0]})
         totals = {"loss": sums["loss"]} | ({"kl": sums["kl"] / sums["tokens"]} if self._reference else {})
         if sums["taught"]:
             totals |= {"teacher_kl": sums["teacher_kl"] / sums["taught"], "tokens_taught": sums["taught"]}
@@ -217,40 +195,39 @@ class Learner:
         self.optimizer.restore(folder)
         self.version = version
 
+    def _add_gradient(self, batch: MicroBatch, mask: Tensor | float) -> dict[str, float]:
+        config, temperature = self._config.learner, self._config.rollout.temperature
+        if batch.lesson and batch.lesson.tokens is not None:
+            logprobs, others = batch.tree.logprobs_beside(batch.lesson.tokens, self.network, temperature)
+        else:
+            logprobs, others = batch.tree.logprobs(self.network, temperature), None
+        if batch.old is None:
+            batch.old = logprobs.detach()
+        gain, added, teacher_kl = self._distil(batch, others) if batch.lesson else (0.0, 0.0, batch.old[:0])
+        tokens = Tokens(logprobs, batch.sampled, batch.old, batch.advantages + gain, batch.episodes)
+        objective, counted = self._loss.objective(tokens, self._loss.limits(config)) * mask + added, batch.old[:0]
+        if batch.reference is not None:
+            kl = kl_estimate(logprobs, batch.reference)
+            objective, counted = objective - config.kl_coef * kl, counted if batch.spare else kl.detach()
+        loss = -(objective * batch.weights).sum()
+        self.optimizer.backward(loss)
+        sums = {"loss": loss.detach(), "kl": counted.sum(), "teacher_kl": teacher_kl.sum()}
+        return {key: float(total) for key, total in sums.items()} | {"tokens": len(counted), "taught": len(teacher_kl)}
+
     def _imitation(self, samples: list[Sample], weight: float) -> float:
         """Adds to the gradient, and returns the mean loss of a token."""
-        total, tokens = 0.0, sum(len(sample.positions) for sample in samples)
-        for indices in self._team.passes(samples, self.memory.budget):
-            tree = PackedTree([samples[index] for index in indices or [0]], self.network)
-            with self._pass_over(tree):
-                loss = -tree.logprobs(self.network, 1.0).sum() * bool(indices) / tokens
+        tokens, packed = sum(len(sample.positions) for sample in samples), self._passes.pack(samples)
+
+        def add_gradient(index: int) -> float:
+            share, tree = packed[index]
+            loss = -tree.logprobs(self.network, 1.0).sum() * bool(share) / tokens
             self.optimizer.backward(weight * loss)
-            total += float(loss.detach())
-        return sum(self._team.gather(total))
+            return float(loss.detach())
+
+        return sum(self._team.gather(sum(self._passes.run([tree for _, tree in packed], add_gradient))))
 
     def _whole_masters(self) -> dict[str, Tensor]:
         return {name: self.optimizer.whole(name, master) for name, master in self.optimizer.masters.items()}
-
-    @contextmanager
-    def _pass_over(self, tree: PackedTree) -> Iterator[None]:
-        self.network.recompute_layers(self.memory.recomputes(tree.size))
-        self._largest_pass = max(self._largest_pass, tree.size)
-        try:
-            yield
-        finally:
-            self.network.recompute_layers(False)
-
-    def _within_memory[Result](self, gather_gradient: Callable[[], Result], samples: list[Sample]) -> Result:
-        """Starts again with smaller passes whenever memory runs out. One of a team cannot, as the others go on."""
-        if self._team.size > 1:
-            return gather_gradient()
-        longest = max(len(sample.inputs) for sample in samples)
-        while True:
-            self._largest_pass = 0
-            with suppress(torch.OutOfMemoryError):
-                return gather_gradient()
-            self.optimizer.begin()
-            self.memory.shrink(self._largest_pass, longest)
 
     def _distil(self, batch: MicroBatch, others: Tensor | None) -> tuple[Tensor, Tensor | float, Tensor]:
         """What the teacher adds to each token's advantage and to its objective, and the KL where it taught."""

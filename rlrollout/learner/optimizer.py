@@ -59,18 +59,14 @@ class MasterOptimizer:
 
     def begin(self) -> None:
         """Starts a gradient."""
-        self._passes = 0
-        self._gradients.clear()
-        for weight in self._weights.values():
-            weight.grad = None
+        self._drop_gradients()
+        self._reserve_gradients()
 
     def backward(self, loss: Tensor) -> None:
         """A few passes add up in the model's own type, where they round no worse than one does."""
         if self._passes and self._passes % _PASSES_IN_WORKING_TYPE == 0:
             self.gradients(widen=True)
-        for name, weight in self._weights.items():
-            if weight.grad is None and is_huge(weight):
-                weight.grad = self._kept_buffer(name, weight.dtype).zero_()
+        self._reserve_gradients()
         loss.backward()
         self._passes += 1
 
@@ -94,7 +90,7 @@ class MasterOptimizer:
         at_once = _NUMBERS_AT_ONCE[next(iter(gradients.values())).device.type]
         pieces = [piece for name, gradient in gradients.items() for piece in self._cut(name, gradient, at_once)]
         steps = [self._state[name]["step"] for name in gradients]
-        self.begin()  # from here only its pieces hold a gradient, so each is freed once it is applied
+        self._drop_gradients()  # from here only its pieces hold a gradient, so each is freed once it is applied
         norms = [torch.linalg.vector_norm(piece.gradient, dtype=torch.float32) for piece in pieces]
         norm = self._norm_of_all(math.hypot(*torch.stack(norms).tolist()))
         if math.isfinite(norm):
@@ -137,6 +133,19 @@ class MasterOptimizer:
 
     def _norm_of_all(self, norm: float) -> float:
         return norm
+
+    def _drop_gradients(self) -> None:
+        self._passes = 0
+        self._gradients.clear()
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def _reserve_gradients(self) -> None:
+        """Made during a backward pass, they would split up the memory that the next pass's activations need."""
+        for name, weight in self._weights.items():
+            if weight.grad is None and weight.is_cpu:
+                room = self._kept_buffer(name, weight.dtype) if is_huge(weight) else torch.empty_like(weight)
+                weight.grad = room.zero_()
 
     def _kept_buffer(self, name: str, dtype: torch.dtype) -> Tensor:
         if (name, dtype) not in self._kept:

@@ -41,9 +41,9 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, width]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if isinstance(tree_layout, PathLayout):
-        return tree_layout.attend(query, key, value, scale, sliding_window)[None], None
     seen = tree_store.write(module.layer_idx, tree_layout.slots, key, value) if tree_store else (key, value)  # type: ignore[arg-type]
+    if isinstance(tree_layout, PathLayout):
+        return tree_layout.attend(query, *seen, scale, sliding_window)[None], None
     if isinstance(tree_layout, PairLayout):
         return tree_layout.attend(query, *seen, scale, sliding_window, softcap), None
     parts = []

@@ -40,6 +40,22 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return linear(inputs, weight, bias)
 
 
+def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    if total.dtype != inputs.dtype or (total.is_cpu and total.dtype == torch.float32 and avoids_mkl()):
+        total += product(inputs, weight)
+    else:
+        total.addmm_(inputs, weight.T)
+
+
+def _by_weight(weight: Tensor, upstream: Tensor, inputs: Tensor) -> Tensor | None:
+    """A linear layer's gradient. Where the weight has one already, this adds to it, and leaves autograd nothing."""
+    operands = upstream.flatten(0, -2).T, inputs.flatten(0, -2).T
+    if weight.grad is None:
+        return product(*operands)
+    add_product(weight.grad, *operands)
+    return None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,11 +65,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), needs, upstream = ctx.saved_tensors, ctx.needs_input_grad, gradients[0]
-        flat = upstream.flatten(0, -2)
         return (
             product(upstream, weight.T) if needs[0] else None,
-            product(flat.T, inputs.flatten(0, -2).T) if needs[1] else None,
-            flat.sum(0) if needs[2] else None,
+            _by_weight(weight, upstream, inputs) if needs[1] else None,
+            upstream.flatten(0, -2).sum(0) if needs[2] else None,
         )
 
 
@@ -114,13 +129,11 @@ class _SiluGate(torch.autograd.Function):
         (gate, up, down), upstream, trains_down = ctx.saved_tensors, gradients[0], ctx.needs_input_grad[2]
         by_gated = upstream if down is None else product(upstream, down.T)
         gated, by_gate, by_up = _gated_and_gradients(gate, up, by_gated, trains_down)
-        return by_gate, by_up, product(upstream.flatten(0, -2).T, gated.flatten(0, -2).T) if trains_down else None
+        return by_gate, by_up, _by_weight(down, upstream, gated) if trains_down else None
 
 
 def linear_forward(layer: Any, inputs: Tensor) -> Any:
-    if inputs.dtype == torch.float32:
-        return _Linear.apply(inputs, layer.weight, layer.bias)
-    return linear(inputs, layer.weight, layer.bias)
+    return (_Linear.apply if torch.is_grad_enabled() else product)(inputs, layer.weight, layer.bias)
 
 
 def norm_forward(layer: Any, inputs: Tensor) -> Any:
@@ -176,5 +189,5 @@ def use_lean_layers(module: Any) -> None:
             layer.forward = MethodType(_with_lean_rotary(type(layer).forward), layer)
         elif isinstance(layer, nn.Embedding) and layer.weight.is_cpu:
             layer.sparse = True  # or each pass would fill and add a gradient as large as the table
-        elif type(layer) is nn.Linear and layer.weight.is_cpu and avoids_mkl():
+        elif type(layer) is nn.Linear and layer.weight.is_cpu:
             layer.forward = MethodType(linear_forward, layer)  # type: ignore[method-assign]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlrollout.model import kernels
-from rlrollout.model.lean_layers import product
+from rlrollout.model.lean_layers import add_product, product
 
 _MOST_KEPT = 1 << 26  # logits that may be kept for the backward pass, instead of being computed again
 
@@ -116,7 +116,7 @@ class _TokenLogprobs(torch.autograd.Function):
         kept, ctx.kept = ctx.kept, []
         for rows, raw, columns in kept or _blocks(hidden, weight, targets, ctx.width):
             block = ctx.transform.gradient(raw, normaliser, gradients[0], columns)
-            hidden_gradient += product(block, weight[rows].T)
+            add_product(hidden_gradient, block, weight[rows].T)
             if ctx.needs_input_grad[1]:
-                weight.grad[rows] += product(block.T, hidden.T)
+                add_product(weight.grad[rows], block.T, hidden.T)
         return hidden_gradient.to(hidden.dtype), None, None, None, None

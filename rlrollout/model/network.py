@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rlrollout.model import path_attention
 from rlrollout.model.attention import ATTENTION_NAME, AnyLayout, KeyValueStore
 from rlrollout.model.layout import Layout, trunk_tiles
 from rlrollout.model.lean_layers import use_lean_layers
-from rlrollout.model.prefix_tree import Span
+from rlrollout.model.prefix_tree import Node, Span, cut
 
 
 class Network:
@@ -31,6 +32,12 @@ class Network:
 
     def lay_out(self, tiles: list[list[Span]]) -> Layout:
         return Layout(tiles, self.device, trunk=self.trunk(tiles))
+
+    def lay_out_nodes(self, nodes: list[Node]) -> AnyLayout:
+        """For training."""
+        if path_attention.serves(self.module, nodes):
+            return path_attention.PathLayout(nodes, self.device)
+        return self.lay_out(cut([Span(node, 0, len(node.tokens)) for node in nodes], self.tile_tokens))
 
     @property
     def head(self) -> nn.Linear:

@@ -39,7 +39,7 @@ def serves(module: Any, nodes: list[Node]) -> bool:
 
 class PathLayout:
     def __init__(self, nodes: list[Node], device: torch.device) -> None:
-        """The nodes' slots must count up from 0, in this order."""
+        """The nodes' slots must count up in this order, after those of any earlier keys."""
 
         def joined(parts: list[Any]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts)).to(device)
@@ -49,6 +49,7 @@ class PathLayout:
 
         self.tokens = joined([node.tokens for node in nodes])
         self.positions = joined([np.arange(node.start, node.end) for node in nodes])
+        self.slots = joined([node.slots for node in nodes])
         self.key_rows = joined([ancestor.slots for node in nodes for ancestor in node.path()])
         queries, keys = [len(node.tokens) for node in nodes], [node.end for node in nodes]
         # At a length of 1 the kernel would take its decoding path.

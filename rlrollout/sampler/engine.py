@@ -75,8 +75,11 @@ class Engine:
         self.scheduler.cache.retire()
 
     def release_weights(self, names: Iterable[str]) -> None:
-        """Frees them, on a CPU, until `load_weights`, which must come before the next step."""
-        wanted = set(names)
+        """Frees them and an unused cache, on a CPU, until `load_weights`, which must come before the next step."""
+        wanted, cache = set(names), self.scheduler.cache
+        cache.retire()
+        if cache.free == cache.capacity:
+            self._pool = KeyValuePool(cache.capacity + 1)
         for product, sources in self._packed.items():
             if sources[0] in wanted:
                 product.release()
