@@ -40,11 +40,25 @@ def test_a_later_step_allocates_nothing_as_large_as_the_vocabulary_table(tmp_pat
 
     def step():
         group = tiny.make_group(prompts, tiny.sample(engine, prompts, tokens=2), range(2))
-        engine.release_weights(weights)
-        assert learner.train([group])["logprob_gap"] < (1e-4 if dtype == torch.float32 else 0.03)
+        with learner.optimizer.borrowing(engine.release_weights(weights)):
+            assert learner.train([group])["logprob_gap"] < (1e-4 if dtype == torch.float32 else 0.03)
         engine.load_weights(weights, learner.version)
 
     step()
     with profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiled:
         step()
     assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) < learner.network.head.weight.nbytes / 2
+
+
+def test_the_samplers_table_holds_a_gradient_only_while_it_is_lent(tmp_path):
+    learner = tiny.make_learner(tiny.save_model(tmp_path, vocab_size=300_000, hidden_size=64))
+    engine, prompts, weights = tiny.make_engine(learner), [[5, 6], [7, 8]], learner.network.trainable()
+    group = tiny.make_group(prompts, tiny.sample(engine, prompts, tokens=2), range(2))
+    with learner.optimizer.borrowing(lent := engine.release_weights(weights)):
+        learner.backward(learner.pack([group]))
+        assert [weights[name].grad.data_ptr() for name in lent] == [each.data_ptr() for each in lent.values()] != []
+    engine.load_weights(weights, learner.version)
+    before = tiny.sample(engine, prompts, tokens=2)
+    learner.train([group])
+    engine.scheduler.cache.retire()
+    assert tiny.sample(engine, prompts, tokens=2) == before

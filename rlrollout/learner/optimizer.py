@@ -1,6 +1,8 @@
 """AdamW on fp32 master weights, whatever precision the model computes in."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +58,17 @@ class MasterOptimizer:
             name: {"step": m.new_zeros(()), "exp_avg": torch.zeros_like(m), "exp_avg_sq": torch.zeros_like(m)}
             for name, m in self.masters.items()
         }
+
+    @contextmanager
+    def borrowing(self, buffers: dict[str, Tensor]) -> Iterator[None]:
+        """Meanwhile the gradients of these huge weights lie in them."""
+        own = self._kept
+        self._kept = own | {(name, buffer.dtype): buffer for name, buffer in buffers.items()}
+        try:
+            yield
+        finally:
+            self._drop_gradients()
+            self._kept = {key: kept for key, kept in self._kept.items() if kept is not buffers.get(key[0])} | own
 
     def begin(self) -> None:
         """Starts a gradient."""

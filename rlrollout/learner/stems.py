@@ -46,8 +46,9 @@ class Stem:
 
     def handed_back(self) -> Tensor:
         """A loss whose gradient is what those passes left."""
-        pairs = zip(self._computed.values(), self._lent.values(), strict=True)
-        return torch.stack([(computed * lent.grad).sum() for computed, lent in pairs]).sum().requires_grad_()
+        left = {layer: lent.grad for layer, lent in self._lent.items() if lent.grad is not None}
+        products = [(self._computed[layer] * gradient).sum() for layer, gradient in left.items()]
+        return torch.stack(products).sum().requires_grad_()  # adapters may all lie after the last keys
 
     def release(self) -> None:
         self._held_for, self._computed, self._lent = None, {}, {}

@@ -139,9 +139,9 @@ class Placement:
 
         def in_the_samplers_memory(learner: Learner) -> Json | None:
             weights = learner.network.trainable()
-            engine.release_weights(weights)
             try:
-                return learner.train(batch, rehearsed)
+                with learner.optimizer.borrowing(engine.release_weights(weights)):
+                    return learner.train(batch, rehearsed)
             finally:  # if the step fails, these are the weights that it had
                 engine.load_weights(weights, learner.version)
 

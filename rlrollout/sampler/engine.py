@@ -74,9 +74,12 @@ class Engine:
         self.version = version
         self.scheduler.cache.retire()
 
-    def release_weights(self, names: Iterable[str]) -> None:
-        """Frees them and an unused cache, on a CPU, until `load_weights`, which must come before the next step."""
-        wanted, cache = set(names), self.scheduler.cache
+    def release_weights(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Frees them and an unused cache, on a CPU, until `load_weights`, which must come before the next step.
+
+        The huge ones are returned instead, for the caller to overwrite.
+        """
+        wanted, cache, lent = set(names), self.scheduler.cache, {}
         cache.retire()
         if cache.free == cache.capacity:
             self._pool = KeyValuePool(cache.capacity + 1)
@@ -84,8 +87,13 @@ class Engine:
             if sources[0] in wanted:
                 product.release()
         for name, source in self._source_names.items():
-            if source in wanted and not is_huge(own := self._network.module.get_parameter(name)):
+            if source not in wanted:
+                continue
+            if is_huge(own := self._network.module.get_parameter(name)):
+                lent[source] = own.data
+            else:
                 own.data = torch.empty(0)
+        return lent
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
