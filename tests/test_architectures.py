@@ -49,8 +49,9 @@ def test_a_long_trunk_takes_plain_causal_attention_unless_the_model_is_unusual(k
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
-def test_the_fused_kernel_that_cuda_takes_gives_the_same(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "prefers_fused_kernel", lambda query: True)
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_fused_kernel_and_plain_products_give_the_same(kind, fused, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "prefers_fused_kernel", lambda query: fused)
     check_against_plain(tiny.save_model(tmp_path, kind))
 
 

@@ -115,8 +115,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, gather: _Gather, scale: f
 
 
 def prefers_fused_kernel(query: Tensor) -> bool:
-    """On a CPU, plain products train about three times as fast as the fused kernel."""
-    return query.is_cuda
+    """It keeps no scores for the backward pass. But on a CPU in bfloat16, plain products are three times as fast."""
+    return query.is_cuda or (query.dtype == torch.float32 and torch.is_grad_enabled())
 
 
 AttentionInterface.register(ATTENTION_NAME, tree_attention)

@@ -96,10 +96,11 @@ class _TokenLogprobs(torch.autograd.Function):
         normaliser = torch.full_like(chosen[:, :1], -torch.inf)
         slow_products = hidden.is_cpu and hidden.dtype == torch.float32
         keeps = ctx.needs_input_grad[0] and slow_products and len(hidden) * len(weight) <= _MOST_KEPT
-        ctx.kept = []
+        ctx.kept, scratch = [], hidden.new_empty(len(hidden) * width if keeps else 0)
         for rows, raw, columns in _blocks(hidden, weight, targets, width):
             if keeps:
-                ctx.kept.append((rows, raw.clone(), columns))
+                ctx.kept.append((rows, raw, columns))
+                raw = scratch[: raw.numel()].view_as(raw).copy_(raw)
             clamped = columns.clamp(0, raw.shape[1] - 1)
             chosen = torch.where(clamped == columns, raw.gather(1, clamped), chosen)
             normaliser = torch.logaddexp(normaliser, transform.logsumexp(raw))
