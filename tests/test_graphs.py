@@ -96,3 +96,11 @@ def test_a_clients_settings_hold_in_a_replayed_burst(model_folder):
     graphed, plain = (each[0] for each in replies)
     assert graphed.policy_logprobs == pytest.approx(plain.policy_logprobs, abs=1e-4)
     assert [list(dict(row)) for row in graphed.alternatives] == [list(dict(row)) for row in plain.alternatives]
+
+
+def test_two_samplers_share_joined_frozen_weights(model_folder):
+    learner = tiny.make_learner(model_folder, "model.lora={rank:4,targets:[q_proj]}")
+    first, weight = tiny.make_engine(learner), learner.network.module.model.layers[0].mlp.up_proj.weight
+    place, second = weight.data_ptr(), tiny.make_engine(learner)
+    assert weight.data_ptr() == place and weight.storage_offset()
+    assert_same(*(tiny.sample(engine, tiny.branching_prompts()) for engine in (first, second)))

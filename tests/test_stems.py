@@ -1,27 +1,29 @@
 """A prompt that several passes share is computed once, and the gradient is that of one pass."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import tiny
 import torch
 
-from rlrollout.learner.stems import choose_stems
-from rlrollout.model import layout, path_attention
+from rlrollout.learner.stems import KeysAndValues, choose_stems
+from rlrollout.model import attention, layout, path_attention
 from rlrollout.model.source import SUPPORTED_TYPES
 from rlrollout.types import Completion
 
 
-def groups(system=50, own=5):
-    generator = random.Random(0)
+def groups(system=50, own=5, members=4, seed=0):
+    generator = random.Random(seed)
 
     def words(count):
         return [generator.randrange(3, 300) for _ in range(count)]
 
     shared, made = words(system), []
     for number in range(2):
-        replies = [Completion([3 + member, *words(29)], [-5.7] * 30, [0] * 30) for member in range(4)]
-        made.append(tiny.make_group([shared + words(own)] * 4, replies, range(4), number))
+        replies = [Completion([3 + member, *words(29)], [-5.7] * 30, [0] * 30) for member in range(members)]
+        made.append(tiny.make_group([shared + words(own)] * members, replies, range(members), number))
     return made
 
 
@@ -61,6 +63,41 @@ def test_a_stem_may_have_nothing_to_train(tmp_path):
 def test_long_prompts_get_a_stem_each(model_folder, monkeypatch):
     monkeypatch.setattr(layout, "_SHORTEST_TRUNK", 64)
     check_against_one_pass(model_folder, groups(system=8, own=150), stems=2)
+
+
+def test_a_long_stretch_after_a_short_stem_or_a_cached_prefix_is_still_a_trunk(model_folder, monkeypatch):
+    real, lengths = attention._attend_in_order, set()
+    monkeypatch.setattr(layout, "_SHORTEST_TRUNK", 64)
+    monkeypatch.setattr("rlrollout.sampler.engine._TILES_PER_PASS", 1)
+    monkeypatch.setattr(attention, "_attend_in_order", lambda *a: lengths.add((len(a[0]), len(a[1]))) or real(*a))
+    batch = [group for seed in range(2) for group in groups(system=20, own=150, members=2, seed=seed)]
+    check_against_one_pass(model_folder, batch, stems=2)
+    assert (128, 148) in lengths
+    lengths.clear()
+    engine, prompt = tiny.make_engine(tiny.make_learner(model_folder)), batch[0].episodes[0].turns[0].prompt_ids
+    tiny.sample(engine, [prompt[:21]])
+    (reply,) = tiny.sample(engine, [prompt])
+    expected = tiny.plain_logprobs(tiny.plain_model(model_folder), prompt, reply.ids)
+    assert lengths == {(149, 169)} and reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("fails_in_the_stem", [False, True])
+def test_a_stem_that_does_not_fit_is_freed_and_given_up(model_folder, monkeypatch, caplog, fails_in_the_stem):
+    real, written = KeysAndValues.write, []
+
+    def write(store, layer, *given):
+        if layer and bool(store.layers) == fails_in_the_stem:
+            raise torch.OutOfMemoryError
+        seen = real(store, layer, *given)
+        written.extend(map(weakref.ref, store.layers.values()))
+        return seen
+
+    monkeypatch.setattr(KeysAndValues, "write", write)
+    settings = ["learner.recompute=true", "learner.micro_batch_tokens=120"]
+    cramped = tiny.make_learner(model_folder, *settings).train(groups())
+    assert cramped["grad_norm"] == pytest.approx(tiny.make_learner(model_folder).train(groups())["grad_norm"], rel=1e-4)
+    gc.collect()
+    assert "its own prompt" in caplog.text and written and all(each() is None for each in written)
 
 
 def test_flash_attention_is_given_the_stems_keys(model_folder, monkeypatch):

@@ -7,10 +7,11 @@ import torch
 
 from rlrollout.config.schema import LearnerConfig
 from rlrollout.errors import EpisodeTooLong
+from rlrollout.model.source import key_value_numbers
 
 logger = logging.getLogger(__name__)
 
-_SHARE_OF_FREE_MEMORY = 0.5
+_SHARE_OF_FREE_MEMORY, _SHARE_FOR_A_STEM = 0.5, 0.15
 _MOST_TOKENS = {"cpu": 768, "cuda": 16384}  # larger passes are no faster
 
 
@@ -30,12 +31,14 @@ class MemoryPlan:
             1, int(free * _SHARE_OF_FREE_MEMORY / (per_layer * layers))
         )  # in tokens, with nothing recomputed
         self.budget = self._given or min(self._room, _MOST_TOKENS[device.type])
+        per_token = key_value_numbers(model) * (dtype.itemsize + 8)  # with a copy and a gradient in float32
+        self.longest_stem = max(0, int(free * _SHARE_FOR_A_STEM / per_token))
 
     def recomputes(self, tokens: int) -> bool:
         """Only an episode that is too long to fit has to pay for a second forward pass."""
         return tokens > self._room if self._forced is None else self._forced
 
-    def shrink(self, largest_pass: int, longest_episode: int) -> None:
+    def shrink(self, largest_pass: int, longest_episode: int, held_a_stem: bool) -> None:
         """After running out of memory."""
         if largest_pass > longest_episode:
             self.budget = max(1, min(self.budget, largest_pass) // 2)
@@ -43,6 +46,9 @@ class MemoryPlan:
         elif self._forced is None and longest_episode <= self._room:
             self._room = longest_episode * 3 // 4
             logger.warning(f"Out of memory, so passes of more than {self._room} tokens now recompute their layers.")
+        elif held_a_stem:
+            self.longest_stem = 0
+            logger.warning("Out of memory, so each pass now computes its own prompt.")
         else:
             advice = "Set learner.recompute=true, lower" if self._forced is False else "Lower"
             raise EpisodeTooLong(

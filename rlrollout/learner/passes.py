@@ -21,16 +21,14 @@ class Passes:
         self, network: Network, optimizer: MasterOptimizer, memory: MemoryPlan, team: Team, sharded: bool
     ) -> None:
         self._network, self._optimizer, self._memory, self._team = network, optimizer, memory, team
-        self._sharded, self._largest = sharded, 0
+        self._sharded, self._largest, self._held_a_stem = sharded, 0, False
 
     def pack(self, samples: list[Sample]) -> list[tuple[list[int], PackedTree]]:
         """This learner's passes, with the indices of their samples. A spare one has none, and repeats the first."""
         shares = self._team.passes(samples, self._memory.budget)
         parts = [[samples[index] for index in share or [0]] for share in shares]
-        # Sharded layers meet in every pass, so no learner may take one more for a stem.
-        starts = [
-            shared_start(part) if share and not self._sharded else [] for share, part in zip(shares, parts, strict=True)
-        ]
+        longest = 0 if self._sharded else self._memory.longest_stem  # sharded learners must all take as many passes
+        starts = [shared_start(part)[: longest if share else 0] for share, part in zip(shares, parts, strict=True)]
         trees: list[PackedTree] = []
         for count, length in choose_stems(starts, self._memory.budget // _PASSES_IN_A_BUDGET):
             first = len(trees)
@@ -58,11 +56,11 @@ class Passes:
             return gather_gradient()
         longest = max(len(sample.inputs) for sample in samples)
         while True:
-            self._largest = 0
+            self._largest, self._held_a_stem = 0, False
             with suppress(torch.OutOfMemoryError):
                 return gather_gradient()
             self._optimizer.begin()
-            self._memory.shrink(self._largest, longest)
+            self._memory.shrink(self._largest, longest, self._held_a_stem)
 
     @contextmanager
     def _holding(self, stem: Stem | None, size: int) -> Iterator[None]:
@@ -70,6 +68,7 @@ class Passes:
         if stem is None:
             yield
             return
+        self._held_a_stem = True
         try:
             with self._of_size(size):
                 stem.hold(self._network)

@@ -32,29 +32,30 @@ class Stem:
         node.slots = np.arange(len(tokens))
         self._layout = network.lay_out_nodes([node])
         self._held_for: Network | None = None
-        self._computed: dict[int, Tensor] = {}
+        self._computed = KeysAndValues()
         self._lent: dict[int, Tensor] = {}
 
     def store(self, network: Network) -> KeysAndValues:
         """For a pass that goes on from here. Unless the stem is held, that pass computes it too."""
-        return KeysAndValues(self._lent if network is self._held_for else self._compute(network))
+        return KeysAndValues(self._lent if network is self._held_for else self._compute(network, KeysAndValues()))
 
     def hold(self, network: Network) -> None:
         """From now on, passes leave their gradients at the stem's keys and values, in float32."""
-        self._held_for, self._computed = network, self._compute(network)
-        self._lent = {layer: each.detach().float().requires_grad_() for layer, each in self._computed.items()}
+        self._held_for, computed = network, self._compute(network, self._computed)
+        self._lent = {layer: each.detach().float().requires_grad_() for layer, each in computed.items()}
 
     def handed_back(self) -> Tensor:
         """A loss whose gradient is what those passes left."""
         left = {layer: lent.grad for layer, lent in self._lent.items() if lent.grad is not None}
-        products = [(self._computed[layer] * gradient).sum() for layer, gradient in left.items()]
+        products = [(self._computed.layers[layer] * gradient).sum() for layer, gradient in left.items()]
         return torch.stack(products).sum().requires_grad_()  # adapters may all lie after the last keys
 
     def release(self) -> None:
-        self._held_for, self._computed, self._lent = None, {}, {}
+        self._computed.layers.clear()  # a recomputed layer's graph holds the store: a cycle that nothing collects
+        self._held_for, self._lent = None, {}
 
-    def _compute(self, network: Network) -> dict[int, Tensor]:
-        network.hidden_states(self._layout, store := KeysAndValues())
+    def _compute(self, network: Network, store: KeysAndValues) -> dict[int, Tensor]:
+        network.hidden_states(self._layout, store)
         return store.layers
 
 

@@ -47,8 +47,9 @@ def tree_attention(
     if isinstance(tree_layout, PairLayout):
         return tree_layout.attend(query, *seen, scale, sliding_window, softcap), None
     parts = []
-    if rows := tree_layout.trunk_rows:
-        parts.append(_attend_in_order(query[:rows], key[:rows], value[:rows], scale))
+    if tree_layout.trunk_slots is not None:
+        key, value = (tensor.index_select(0, tree_layout.trunk_slots) for tensor in seen)
+        parts.append(_attend_in_order(query[: tree_layout.trunk_rows], key, value, scale))
     if tree_layout.batches:
         parts.append(_attend_in_tiles(tree_layout, query, *seen, scale, sliding_window, softcap))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0], None
@@ -75,8 +76,12 @@ def _attend_in_tiles(
 
 
 def _attend_in_order(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """The last query is on the last key. The kernel counts from the first, so empty queries go in front."""
+    before = len(key) - len(query)
+    query = nn.functional.pad(query, (0, 0, 0, 0, before, 0)) if before else query
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2)
+    output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2)[:, before:]
 
 
 class _Gather(NamedTuple):

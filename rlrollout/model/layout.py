@@ -59,7 +59,7 @@ class Layout:
         """With `spare_slot`, it is padded to one of a few shapes, and the padding's keys are written there.
 
         The keys reach `ahead` slots past each span, so that the layout also serves that many later decode steps.
-        The first `trunk` tiles get no batch: they are one sequence from its start, for plain causal attention.
+        The first `trunk` tiles get no batch: they are one stretch of a sequence, for plain causal attention.
         """
         built, row = [], 0
         for spans in tiles:
@@ -72,6 +72,7 @@ class Layout:
         self.slots = _join([*(node.slots[a:b] for node, a, b in spans), np.full(padding, spare_slot or 0)], device)
         self.positions = _join([*(tile.query_positions for tile in built), np.zeros(padding, np.int64)], device)
 
+        self.trunk_slots = torch.from_numpy(built[trunk - 1].slots).to(device) if trunk else None  # from its start
         self.trunk_rows, built = sum(len(tile.rows) for tile in built[:trunk]), built[trunk:]
         self.batches: list[TileBatch] = []
         # For each token: where its tile starts among the batches' joined rows, its place in it, and the tile's height.
@@ -93,17 +94,18 @@ class Layout:
 
 
 def trunk_tiles(tiles: list[list[Span]]) -> int:
-    """How many of the first tiles are one sequence from its start, if that is long enough to gain from it."""
+    """How many of the first tiles are one stretch of a sequence, if that is long enough to gain from it."""
     last: Node | None = None
-    count = tokens = 0
+    count, start = 0, tiles[0][0].node.start + tiles[0][0].first
+    reached, least = start, start + max(_SHORTEST_TRUNK, start)  # the kernel also pays for what lies before it
     for tile in tiles:
         for node, first, end in tile:
             follows = node is last or last is None or node.parent is last
-            if not (follows and node.start + first == tokens):
-                return count if tokens >= _SHORTEST_TRUNK else 0
-            last, tokens = node, node.start + end
+            if not (follows and node.start + first == reached):
+                return count if reached >= least else 0
+            last, reached = node, node.start + end
         count += 1
-    return count if tokens >= _SHORTEST_TRUNK else 0
+    return count if reached >= least else 0
 
 
 def _bucket(size: int, least: int) -> int:

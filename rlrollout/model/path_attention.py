@@ -24,14 +24,14 @@ _MOST_KEYS_PER_TOKEN = 8  # each node copies its path, so many short ones under 
 
 def serves(module: Any, nodes: list[Node]) -> bool:
     config = module.config
-    width = head_width(config)
+    width, tokens = head_width(config), nodes[0].start + sum(len(node.tokens) for node in nodes)
     return bool(
         is_recent_gpu(module.device)
         and module.get_input_embeddings().weight.dtype == torch.bfloat16
         and torch.backends.cuda.is_flash_attention_available()
         and width % 8 == 0
         and width <= _WIDEST_HEAD
-        and sum(node.end for node in nodes) <= _MOST_KEYS_PER_TOKEN * sum(len(node.tokens) for node in nodes)
+        and sum(node.end for node in nodes) <= _MOST_KEYS_PER_TOKEN * tokens
         and not getattr(config, "attn_logit_softcapping", None)
         and flash_agrees(module.device)
     )

@@ -65,6 +65,12 @@ def weights_fingerprint(name: str) -> str | None:
     return hasher.hexdigest() if files else None
 
 
+def key_value_numbers(config: Any) -> int:
+    """In one token's keys and values, over all layers."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return int(2 * config.num_hidden_layers * heads * head_width(config))
+
+
 def head_width(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 

@@ -16,10 +16,11 @@ from rlrollout.model.device import free_bytes
 from rlrollout.model.layout import Layout
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import Span, cut
+from rlrollout.model.source import key_value_numbers
 from rlrollout.sampler.burst import Burst
 from rlrollout.sampler.drawing import Draws, draw
 from rlrollout.sampler.graphs import CudaRecorder, DecodeGraphs
-from rlrollout.sampler.key_values import KeyValuePool, bytes_per_token
+from rlrollout.sampler.key_values import KeyValuePool
 from rlrollout.sampler.packed_linear import join_linear_layers, pack_linear_layers
 from rlrollout.sampler.prefix_cache import PrefixCache
 from rlrollout.sampler.scheduler import Scheduler, Sequence, decode_tiles
@@ -37,7 +38,8 @@ class Engine:
         self._network = network
         module = network.module
         affordable = free_bytes(network.device) * _CACHE_SHARE_OF_FREE_MEMORY
-        capacity = config.cache_tokens or int(affordable / bytes_per_token(module.config, network.head.weight.dtype))
+        bytes_per_token = key_value_numbers(module.config) * network.head.weight.itemsize
+        capacity = config.cache_tokens or int(affordable / bytes_per_token)
         self.scheduler = Scheduler(PrefixCache(capacity), config.max_batch, stop_ids)
         self._pool = KeyValuePool(capacity + 1)
         # A tied output layer goes by the embedding's name, and must change with it.

@@ -1,12 +1,8 @@
 """The tensors behind the prefix cache."""
 
 from itertools import chain
-from typing import Any
 
-import torch
 from torch import Tensor
-
-from rlrollout.model.source import head_width
 
 
 class KeyValuePool:
@@ -39,8 +35,3 @@ class KeyValuePool:
 
     def _allocate(self, like: Tensor) -> Tensor:
         return like.new_zeros(self._size, *like.shape[1:])  # unwritten slots are masked, but a mask does not hide NaN
-
-
-def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return int(2 * config.num_hidden_layers * heads * head_width(config) * dtype.itemsize)

@@ -28,6 +28,11 @@ def _packing_and_product(dtype: torch.dtype, width: int) -> tuple[Callable[[Tens
     return lambda weight: reorder(weight, _TYPICAL_ROWS), lambda *operands: linear(*operands, None, "none", [], "")
 
 
+def _follows(part: Tensor, before: Tensor) -> bool:
+    together = part.untyped_storage().data_ptr() == before.untyped_storage().data_ptr()
+    return together and part.data_ptr() == before.data_ptr() + before.nbytes
+
+
 class SharedProduct(ABC):
     """The weights of layers that are given the same input, as one matrix."""
 
@@ -58,6 +63,9 @@ class JoinedProduct(SharedProduct):
         self._bias = None if layers[0].bias is None else self._join([layer.bias for layer in layers])
 
     def _join(self, parts: list[Tensor]) -> Tensor:
+        first = parts[0].detach()
+        if all(map(_follows, parts[1:], parts)):  # frozen, and joined for another sampler already
+            return first.as_strided((sum(self._sizes), *first.shape[1:]), first.stride())
         whole = torch.cat([part.detach() for part in parts])
         for part, view in zip(parts, whole.split_with_sizes(self._sizes), strict=True):
             part.data = view
