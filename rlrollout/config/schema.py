@@ -156,7 +156,7 @@ class LearnerConfig(Section):
     """Optimiser updates on each batch."""
     micro_batch_tokens: PositiveCount | None = None
     """Packed tokens in one pass: by default what fits, up to 768, or 16384 on CUDA. It changes memory, never the
-    gradient. A pass may exceed a long episode by half of this, so that a long prompt is computed once."""
+    gradient. A pass may exceed a long episode by half of this."""
     recompute: bool | None = None
     """Activation checkpointing. By default, when a pass would not fit."""
     loss: LossName = "default"

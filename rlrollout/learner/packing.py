@@ -41,7 +41,7 @@ class Sample:
 def split_by_budget(samples: list[Sample], budget: int) -> list[list[int]]:
     """Indices of the samples of each micro-batch. A sample is never cut.
 
-    A pass may exceed a long first sample by up to half the budget, or each member would compute a long prompt again.
+    A pass may exceed a long first sample by up to half the budget, or each member of its group would take a pass.
     """
     order = sorted(range(len(samples)), key=lambda index: samples[index].tokens)
     inputs = [samples[index].inputs for index in order]

@@ -17,7 +17,7 @@ from rlrollout.model.path_attention import PathLayout
 ATTENTION_NAME = "rlrollout_tree"
 AnyLayout = Layout | PairLayout | PathLayout
 
-_MAX_KEPT_KEYS_PER_TOKEN = 384  # past this, the backward pass recomputes the scores instead of keeping them
+_MOST_KEPT = 640  # numbers for each head of each token; past this, the backward pass recomputes them
 
 
 class KeyValueStore(Protocol):
@@ -68,7 +68,9 @@ def _attend_in_tiles(
     if torch.is_inference_mode_enabled() and kernels.available(query.device):
         from rlrollout.model.kernels.attention import attend_in_place as attend
     attend = partial(attend, scale=scale, softcap=softcap)
-    if torch.is_grad_enabled() and layout.pairs > _MAX_KEPT_KEYS_PER_TOKEN * len(layout.tokens):
+    scores = 0 if softcap is None and prefers_fused_kernel(query) else heads * layout.pairs
+    gathered = 2 * width * sum(len(gather.keys) for gather in gathers)
+    if torch.is_grad_enabled() and scores + gathered > _MOST_KEPT * heads * len(layout.tokens):
         attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
     outputs = [attend(query, key, value, gather) for gather in gathers]
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
