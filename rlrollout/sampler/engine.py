@@ -121,9 +121,9 @@ class Engine:
         return draw(self._logits(layout, len(draws.settings)), self._network.softcap, draws)
 
     def _shared_step(self, step: SharedStep, prompt_tiles: list[list[Span]]) -> tuple[Tensor, Tensor]:
-        device, tiles = self._network.device, decode_tiles(step.computed)
-        in_pairs = not prompt_tiles and pair_attention.serves(tiles, self._network.head.weight)
-        layout = pair_attention.PairLayout([*chain(*tiles)]) if in_pairs else Layout(prompt_tiles + tiles, device)
+        device, tiles = self._network.device, prompt_tiles + decode_tiles(step.computed)
+        in_pairs = pair_attention.serves(self._network.module, spans := [*chain(*tiles)])
+        layout = pair_attention.PairLayout(spans) if in_pairs else Layout(tiles, device)
         logits = self._logits(layout, len(step.computed))
         if step.copies:
             self._pool.copy(*torch.tensor(step.copies, device=device).T)

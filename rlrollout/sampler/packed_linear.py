@@ -1,6 +1,5 @@
 """Linear layers laid out for decoding: those with one input are one product, which a CPU also packs at each swap."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from rlrollout.model import avx2
 from rlrollout.model.lean_layers import has_onednn
 
 _Product = Callable[[Tensor, Tensor], Tensor]
@@ -19,11 +19,10 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def _packing_and_product(dtype: torch.dtype, width: int) -> tuple[Callable[[Tensor], Tensor], _Product]:
-    if dtype == torch.float32 and sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX2":
-        from rlrollout.sampler.streamed_product import serves, streamed_product
+    if avx2.serves(dtype, width) and torch.backends.cpu.get_cpu_capability() == "AVX2":  # oneDNN has wider vectors
+        from rlrollout.model.avx2.product import streamed_product
 
-        if serves(width):
-            return partial(torch.clone, memory_format=torch.contiguous_format), streamed_product
+        return partial(torch.clone, memory_format=torch.contiguous_format), streamed_product
     reorder, linear = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn._linear_pointwise.default
     return lambda weight: reorder(weight, _TYPICAL_ROWS), lambda *operands: linear(*operands, None, "none", [], "")
 
