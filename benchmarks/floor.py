@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from rlrollout.config.schema import ModelConfig
 from rlrollout.model.allocator import reuse_freed_memory
 from rlrollout.model.device import choose_dtype
-from rlrollout.model.lean_layers import product
+from rlrollout.model.products import choose_products
 
 reuse_freed_memory()
 name, device, packed, replies, decode_rows, lora = json.loads(sys.argv[1])
@@ -18,6 +18,7 @@ config = AutoConfig.from_pretrained(name)
 width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
 body = layers * width * (2 * width + 2 * width * config.num_key_value_heads // config.num_attention_heads + 3 * inner)
 head, dtype = width * config.vocab_size, choose_dtype(ModelConfig(name=name), torch.device(device))
+product = choose_products(torch.empty(0, width, device=device, dtype=dtype), may_round=True)
 
 
 def flops(rows):

@@ -11,6 +11,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "GRADIO_ANALYTICS_ENABLED": "False", "FAS
 
 import pytest
 import tiny
+import torch
 from engines import fake_vllm, pytest_addoption, skyrl, tinker_url  # noqa: F401
 from hypothesis import settings
 from typer.testing import CliRunner
@@ -106,3 +107,11 @@ def project(tmp_path, model_folder, monkeypatch):
     """A small project in the working folder. Its reward favours low token ids, which a tiny model can learn."""
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path, model_folder)
+
+
+@pytest.fixture(params=[1, 2, 5])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from rlrollout.learner.packing import PackedTree, Sample
-from rlrollout.model import attention, layout, lean_layers, logprobs, pair_attention, path_attention
+from rlrollout.model import attention, layout, lean_layers, logprobs, pair_attention, path_attention, products
 from rlrollout.model.source import SUPPORTED_TYPES
 
 
@@ -73,10 +73,10 @@ def test_a_flash_kernel_is_trusted_only_if_it_agrees(monkeypatch, caplog):
     assert "without FlashAttention" in caplog.text
 
 
-@pytest.mark.skipif(not lean_layers.has_onednn(torch.float32), reason="needs an x86 processor")
+@pytest.mark.skipif(not products.has_onednn(torch.float32), reason="needs an x86 processor")
 @pytest.mark.parametrize("on_amd", [False, True])
 def test_either_matrix_library_gives_the_same(model_folder, monkeypatch, on_amd):
-    monkeypatch.setattr(lean_layers, "avoids_mkl", lambda: on_amd)
+    monkeypatch.setattr(products, "avoids_mkl", lambda: on_amd)
     check_against_plain(model_folder)
 
 

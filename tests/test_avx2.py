@@ -12,14 +12,6 @@ from rlrollout.model.avx2 import attention, serves
 from rlrollout.model.avx2.product import streamed_product
 
 
-@pytest.fixture(params=[1, 2, 5])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize(("columns", "width"), [(1, 8), (2, 16), (100, 72), (192, 576)])
 def test_it_equals_a_plain_product_at_every_edge(threads, columns, width):
     assert serves(torch.float32, width) and not serves(torch.float32, width + 4)

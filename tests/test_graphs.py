@@ -39,7 +39,7 @@ def record(function):
 
 @pytest.fixture(autouse=True)
 def linear_layers_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(engine_module, "pack_linear_layers", lambda module: join_linear_layers(module) or {})
+    monkeypatch.setattr(engine_module, "pack_linear_layers", lambda module, _: join_linear_layers(module) or {})
 
 
 def with_graphs(learner, recorder=record, **settings):

@@ -16,7 +16,7 @@ from rlrollout.sampler import engine
 
 kernels.available = lambda device: True
 engine.pair_attention.serves = lambda *_: False
-engine.pack_linear_layers = lambda module: engine.join_linear_layers(module) or {}
+engine.pack_linear_layers = lambda module, _: engine.join_linear_layers(module) or {}
 if sys.argv[2] == "gemma2":
     kernel_checks.check_attention_to_many_keys("cpu"), kernel_checks.check_drawing("cpu")
 check_against_plain(tiny.save_model(sys.argv[1], sys.argv[2]), "cpu")

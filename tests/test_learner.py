@@ -13,6 +13,7 @@ from rlrollout.learner.losses import LOSSES
 from rlrollout.learner.optimizer import default_rate, scheduled_share
 from rlrollout.learner.packing import PackedTree, Sample, split_by_budget
 from rlrollout.model.logprobs import LogitTransform, token_logprobs
+from rlrollout.model.products import Products
 from rlrollout.types import Completion
 
 PROMPT = list(range(10, 30))
@@ -156,7 +157,7 @@ def test_chunked_logprobs_equal_the_naive_ones(transform):
     logits = hidden @ weight.T
     logits = (logits / 3).tanh() * 3 / 0.7 if transform.softcap else logits
     naive = logits.log_softmax(-1)[range(37), targets]
-    chunked = token_logprobs(hidden, weight, targets, transform, block_logits=37 * 16)
+    chunked = token_logprobs(hidden, weight, targets, transform, Products(), block_logits=37 * 16)
     torch.testing.assert_close(chunked, naive)
     chunked.backward(upstream)
     torch.testing.assert_close((hidden.grad, weight.grad), torch.autograd.grad(naive, (hidden, weight), upstream))
@@ -174,7 +175,8 @@ def test_logit_memory_does_not_grow_with_length():
     for tokens in (64, 2048):
         hidden, weight = torch.randn(tokens, 4, requires_grad=True), torch.randn(2000, 4, requires_grad=True)
         with Largest() as largest:
-            token_logprobs(hidden, weight, torch.zeros(tokens).long(), LogitTransform(), 1 << 14).sum().backward()
+            targets = torch.zeros(tokens).long()
+            token_logprobs(hidden, weight, targets, LogitTransform(), Products(), 1 << 14).sum().backward()
         assert largest.size == 1 << 14
 
 

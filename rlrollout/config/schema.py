@@ -40,11 +40,15 @@ class ModelConfig(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is `bfloat16` on CUDA and x86 processors that have it. Master weights are always float32."""
+    """`auto` is the fastest [precision](training.md#precision) for the hardware. Master weights are always float32."""
     chat_template: bool = True
     """False, or a model without one, joins the messages with blank lines."""
     template_args: dict[str, Any] = {}
     """Passed to the chat template, such as `{enable_thinking: false}`."""
+
+    @property
+    def may_round(self) -> bool:
+        return self.dtype == "auto"
 
 
 class CurriculumConfig(Section):

@@ -54,14 +54,14 @@ class Learner:
         adapter = module.num_parameters(only_trainable=True) if model.lora else 0
         self.rate = config.learner.lr or default_rate(module.num_parameters() - adapter, model.lora is not None)
         if team.size == 1:
-            self.network = Network(module.to(device))
+            self.network = Network(module.to(device), model.may_round)
             self.optimizer = MasterOptimizer(self.network.trainable(), dtype, config.learner)
         else:
             from rlrollout.learner.sharding import TeamOptimizer, shard_layers
 
             if config.ray.shard:
                 shard_layers(module, device, dtype, team)
-            self.network = Network(module.to(device))
+            self.network = Network(module.to(device), model.may_round)
             self.optimizer = TeamOptimizer(self.network.trainable(), dtype, config.learner, team)
         cast_weights(module, dtype)
         self._reference = self.network.snapshot() if config.learner.kl_coef else None
@@ -69,7 +69,9 @@ class Learner:
         if config.distils:
             name = config.distill.teacher
             with naming("distill.teacher"):
-                frozen = Network(load_module(name, dtype).to(device)) if name else self.network.snapshot()
+                frozen = (
+                    Network(load_module(name, dtype).to(device), model.may_round) if name else self.network.snapshot()
+                )
             self._teacher = Teacher(frozen, self.network, config)
         to_come = (4 + dtype.itemsize) * sum(map(torch.numel, self.optimizer.masters.values()))  # gradients, sampler
         if model.lora and device.type == "cpu":  # the sampler may lay out a copy of the frozen weights too

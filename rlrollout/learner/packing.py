@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlrollout.learner.stems import Stem
-from rlrollout.model.logprobs import LogitTransform, likeliest_tokens, token_logprobs
+from rlrollout.model.logprobs import likeliest_tokens
 from rlrollout.model.network import Network
 from rlrollout.model.prefix_tree import Node, common_length
 from rlrollout.types import Episode
@@ -101,22 +101,20 @@ class PackedTree:
 
     def logprobs(self, network: Network, temperature: float) -> Tensor:
         """Of every sampled token, in the order of the samples."""
-        hidden, transform = self._hidden(network), LogitTransform(network.softcap, temperature)
-        return token_logprobs(hidden, network.head.weight, self._targets, transform).index_select(0, self._repeats)
+        return network.logprobs(self._hidden(network), self._targets, temperature).index_select(0, self._repeats)
 
     def logprobs_beside(self, others: Tensor, network: Network, temperature: float) -> tuple[Tensor, Tensor]:
         """As `logprobs`, and those of a row of `others` in each sampled token's place."""
         hidden = self._hidden(network).index_select(0, self._repeats)
         targets = torch.cat([self._targets[self._repeats, None], others], 1)
-        both = token_logprobs(hidden, network.head.weight, targets, LogitTransform(network.softcap, temperature))
+        both = network.logprobs(hidden, targets, temperature)
         return both[:, 0], both[:, 1:]
 
     def likeliest(self, count: int, vocabulary: int, network: Network, temperature: float) -> tuple[Tensor, Tensor]:
         """In each sampled token's place: the likeliest of the first `vocabulary` tokens, and their log-probs."""
-        hidden, weight = self._hidden(network), network.head.weight
-        tokens = likeliest_tokens(hidden, weight[:vocabulary], count)
-        logprobs = token_logprobs(hidden, weight, tokens, LogitTransform(network.softcap, temperature))
-        return tokens[self._repeats], logprobs[self._repeats]
+        hidden = self._hidden(network)
+        tokens = likeliest_tokens(hidden, network.head.weight[:vocabulary], count, network.product)
+        return tokens[self._repeats], network.logprobs(hidden, tokens, temperature)[self._repeats]
 
     def _hidden(self, network: Network) -> Tensor:
         store = self.stem.store(network) if self.stem else None

@@ -1,74 +1,46 @@
 """Drop-in versions of common layers, with the same results in fewer passes over memory."""
 
 import inspect
-import platform
-import sys
 from functools import cache, lru_cache
-from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import rms_norm
 
 from rlrollout.model import kernels
+from rlrollout.model.products import Products
 
 _PLAIN_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Olmo2", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
 _GATED_MLPS = {f"{family}MLP" for family in ("Llama", "Mistral", "Olmo2", "Qwen2", "Qwen3", "SmolLM3")}
 _PLAIN_ROTARY = {f"{family}Attention" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 
 
-@cache
-def has_onednn(dtype: torch.dtype) -> bool:
-    on_x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
-    return on_x86 and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
-
-
-@cache
-def avoids_mkl() -> bool:
-    """In float32 PyTorch calls MKL, which is the faster library, except that it leaves AMD's AVX-512 unused."""
-    wide = has_onednn(torch.float32) and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-
-
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """inputs @ weight.T"""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and avoids_mkl():
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-        return outputs
-    return linear(inputs, weight, bias)
-
-
-def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
-    if total.dtype != inputs.dtype or (total.is_cpu and total.dtype == torch.float32 and avoids_mkl()):
-        total += product(inputs, weight)
-    else:
-        total.addmm_(inputs, weight.T)
-
-
-def _by_weight(weight: Tensor, upstream: Tensor, inputs: Tensor) -> Tensor | None:
+def _by_weight(product: Products, weight: Tensor, upstream: Tensor, inputs: Tensor) -> Tensor | None:
     """A linear layer's gradient. Where the weight has one already, this adds to it, and leaves autograd nothing."""
     operands = upstream.flatten(0, -2).T, inputs.flatten(0, -2).T
     if weight.grad is None:
         return product(*operands)
-    add_product(weight.grad, *operands)
+    product.add(weight.grad, *operands)
     return None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, product: Products) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        ctx.product = product
         return product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), needs, upstream = ctx.saved_tensors, ctx.needs_input_grad, gradients[0]
         return (
-            product(upstream, weight.T) if needs[0] else None,
-            _by_weight(weight, upstream, inputs) if needs[1] else None,
+            ctx.product(upstream, weight.T) if needs[0] else None,
+            _by_weight(ctx.product, weight, upstream, inputs) if needs[1] else None,
             upstream.flatten(0, -2).sum(0) if needs[2] else None,
+            None,
         )
 
 
@@ -120,20 +92,22 @@ class _SiluGate(torch.autograd.Function):
     """silu(gate) * up, and then times `down` if given. Of the four widest activations it keeps two."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, down: Tensor | None, product: Products) -> Tensor:
         ctx.save_for_backward(gate, up, down)
+        ctx.product = product
         return _gated(gate, up) if down is None else product(_gated(gate, up), down)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gate, up, down), upstream, trains_down = ctx.saved_tensors, gradients[0], ctx.needs_input_grad[2]
-        by_gated = upstream if down is None else product(upstream, down.T)
+        by_gated = upstream if down is None else ctx.product(upstream, down.T)
         gated, by_gate, by_up = _gated_and_gradients(gate, up, by_gated, trains_down)
-        return by_gate, by_up, _by_weight(down, upstream, gated) if trains_down else None
+        return by_gate, by_up, _by_weight(ctx.product, down, upstream, gated) if trains_down else None, None
 
 
 def linear_forward(layer: Any, inputs: Tensor) -> Any:
-    return (_Linear.apply if torch.is_grad_enabled() else product)(inputs, layer.weight, layer.bias)
+    operands = inputs, layer.weight, layer.bias
+    return _Linear.apply(*operands, layer.product) if torch.is_grad_enabled() else layer.product(*operands)
 
 
 def norm_forward(layer: Any, inputs: Tensor) -> Any:
@@ -149,7 +123,7 @@ def mlp_forward(layer: Any, inputs: Tensor) -> Any:
     if not torch.is_grad_enabled():
         return down(_gated(gate, up, overwrite=True))
     plain = type(down) is nn.Linear and down.bias is None
-    outputs = _SiluGate.apply(gate, up, down.weight if plain else None)
+    outputs = _SiluGate.apply(gate, up, down.weight if plain else None, layer.product)
     return outputs if plain else down(outputs)
 
 
@@ -178,16 +152,16 @@ def _with_lean_rotary(forward: Any) -> Any:
     return FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
 
 
-def use_lean_layers(module: Any) -> None:
+def use_lean_layers(module: Any, product: Products) -> None:
     for layer in module.modules():
         kind = type(layer).__name__
         if kind in _PLAIN_NORMS:
             layer.forward = MethodType(norm_forward, layer)
         elif kind in _GATED_MLPS and module.config.hidden_act == "silu":
-            layer.forward = MethodType(mlp_forward, layer)
+            layer.forward, layer.product = MethodType(mlp_forward, layer), product
         elif kind in _PLAIN_ROTARY:
             layer.forward = MethodType(_with_lean_rotary(type(layer).forward), layer)
         elif isinstance(layer, nn.Embedding) and layer.weight.is_cpu:
             layer.sparse = True  # or each pass would fill and add a gradient as large as the table
         elif type(layer) is nn.Linear and layer.weight.is_cpu:
-            layer.forward = MethodType(linear_forward, layer)  # type: ignore[method-assign]
+            layer.forward, layer.product = MethodType(linear_forward, layer), product  # type: ignore[method-assign, assignment]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlrollout.model import kernels
-from rlrollout.model.lean_layers import add_product, product
+from rlrollout.model.products import Products
 
 _MOST_KEPT = 1 << 26  # logits that may be kept for the backward pass, instead of being computed again
 
@@ -52,18 +52,23 @@ class LogitTransform:
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, block_logits: int | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    transform: LogitTransform,
+    product: Products,
+    block_logits: int | None = None,
 ) -> Tensor:
     """Of one target for each row, or of several. A block has at most `block_logits` logits.
 
     The backward pass adds straight to `weight.grad`, since a second tensor of that size would set the peak of memory.
     """
     width = _block_width(hidden, block_logits)
-    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets.view(len(hidden), -1), transform, width)
+    logprobs: Tensor = _TokenLogprobs.apply(hidden, weight, targets.view(len(hidden), -1), transform, product, width)
     return logprobs.view_as(targets)
 
 
-def likeliest_tokens(hidden: Tensor, weight: Tensor, count: int) -> Tensor:
+def likeliest_tokens(hidden: Tensor, weight: Tensor, count: int, product: Products) -> Tensor:
     logits, tokens = hidden.new_empty(len(hidden), 0), hidden.new_empty(len(hidden), 0, dtype=torch.long)
     for start in range(0, len(weight), width := _block_width(hidden, None)):
         raw = product(hidden, weight[start : start + width])
@@ -80,7 +85,9 @@ def _block_width(hidden: Tensor, block_logits: int | None) -> int:
     return 1 << (width.bit_length() - 1)
 
 
-def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _blocks(
+    hidden: Tensor, weight: Tensor, targets: Tensor, product: Products, width: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each block: its rows of `weight`, its raw logits, and each target's column, counted from its first."""
     for start in range(0, len(weight), width):
         rows = slice(start, start + width)
@@ -90,14 +97,20 @@ def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor, width: int) -> Iter
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, width: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        transform: LogitTransform,
+        product: Products,
+        width: int,
     ) -> Tensor:
         chosen = torch.zeros(targets.shape, device=hidden.device)
         normaliser = torch.full_like(chosen[:, :1], -torch.inf)
         slow_products = hidden.is_cpu and hidden.dtype == torch.float32
         keeps = ctx.needs_input_grad[0] and slow_products and len(hidden) * len(weight) <= _MOST_KEPT
         ctx.kept, scratch = [], hidden.new_empty(len(hidden) * width if keeps else 0)
-        for rows, raw, columns in _blocks(hidden, weight, targets, width):
+        for rows, raw, columns in _blocks(hidden, weight, targets, product, width):
             if keeps:
                 ctx.kept.append((rows, raw, columns))
                 raw = scratch[: raw.numel()].view_as(raw).copy_(raw)
@@ -105,7 +118,7 @@ class _TokenLogprobs(torch.autograd.Function):
             chosen = torch.where(clamped == columns, raw.gather(1, clamped), chosen)
             normaliser = torch.logaddexp(normaliser, transform.logsumexp(raw))
         ctx.save_for_backward(hidden, weight, targets, normaliser)
-        ctx.transform, ctx.width = transform, width
+        ctx.transform, ctx.product, ctx.width = transform, product, width
         return transform(chosen) - normaliser
 
     @staticmethod
@@ -115,9 +128,9 @@ class _TokenLogprobs(torch.autograd.Function):
         if ctx.needs_input_grad[1] and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         kept, ctx.kept = ctx.kept, []
-        for rows, raw, columns in kept or _blocks(hidden, weight, targets, ctx.width):
+        for rows, raw, columns in kept or _blocks(hidden, weight, targets, ctx.product, ctx.width):
             block = ctx.transform.gradient(raw, normaliser, gradients[0], columns)
-            add_product(hidden_gradient, block, weight[rows].T)
+            ctx.product.add(hidden_gradient, block, weight[rows].T)
             if ctx.needs_input_grad[1]:
-                add_product(weight.grad[rows], block.T, hidden.T)
-        return hidden_gradient.to(hidden.dtype), None, None, None, None
+                ctx.product.add(weight.grad[rows], block.T, hidden.T)
+        return hidden_gradient.to(hidden.dtype), None, None, None, None, None

@@ -13,13 +13,16 @@ from rlrollout.model import path_attention
 from rlrollout.model.attention import ATTENTION_NAME, AnyLayout, KeyValueStore
 from rlrollout.model.layout import Layout, trunk_tiles
 from rlrollout.model.lean_layers import use_lean_layers
+from rlrollout.model.logprobs import LogitTransform, token_logprobs
 from rlrollout.model.prefix_tree import Node, Span, cut
+from rlrollout.model.products import choose_products
 
 
 class Network:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, may_round: bool = False) -> None:
+        self._may_round, self.product = may_round, choose_products(module.get_input_embeddings().weight, may_round)
         module.set_attn_implementation(ATTENTION_NAME)
-        use_lean_layers(module)
+        use_lean_layers(module, self.product)
         self.module = module.eval()  # dropout would make the learner disagree with the sampler
         self.device: torch.device = module.device
         self.softcap: float | None = getattr(module.config, "final_logit_softcapping", None)
@@ -56,6 +59,10 @@ class Network:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        transform = LogitTransform(self.softcap, temperature)
+        return token_logprobs(hidden, self.head.weight, targets, transform, self.product)
+
     def recompute_layers(self, wanted: bool) -> None:
         """Whether the backward pass runs each layer again, instead of keeping its activations."""
         for layer in self.module.modules():
@@ -70,4 +77,4 @@ class Network:
     def snapshot(self) -> "Network":
         """A copy that training leaves alone. It shares the weights that are frozen."""
         frozen = {id(weight): weight for weight in self.module.parameters() if not weight.requires_grad}
-        return Network(copy.deepcopy(self.module, frozen).requires_grad_(False))
+        return Network(copy.deepcopy(self.module, frozen).requires_grad_(False), self._may_round)

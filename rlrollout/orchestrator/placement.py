@@ -234,7 +234,7 @@ async def place_policy_sampler(config: Config, chat: Chat, stack: AsyncExitStack
     def network() -> Network:
         dtype = choose_dtype(config.model, device := choose_device(config.model))
         module = cast_weights(load_policy(config.model, dtype, config.run.seed), dtype)
-        return Network(module.requires_grad_(False).to(device))
+        return Network(module.requires_grad_(False).to(device), config.model.may_round)
 
     return await _start_sampler(config, chat, network, 0, _thread("sampler", stack), stack)
 
@@ -242,6 +242,7 @@ async def place_policy_sampler(config: Config, chat: Chat, stack: AsyncExitStack
 async def place_sampler(config: Config, chat: Chat, version: int, stack: AsyncExitStack) -> LocalSampler:
     def network() -> Network:
         device = choose_device(config.model)
-        return Network(load_module(config.model.name, choose_dtype(config.model, device), merge=False).to(device))
+        module = load_module(config.model.name, choose_dtype(config.model, device), merge=False)
+        return Network(module.to(device), config.model.may_round)
 
     return await _start_sampler(config, chat, network, version, _thread("sampler", stack), stack)

@@ -49,7 +49,7 @@ class Engine:
         }
         self._packed = {
             product: [self._source_names.pop(name) for name in names]
-            for names, product in pack_linear_layers(module).items()
+            for names, product in pack_linear_layers(module, network.product).items()
         }
         if on_cuda := network.device.type == "cuda":
             join_linear_layers(module)

@@ -1,30 +1,17 @@
 """Linear layers laid out for decoding: those with one input are one product, which a CPU also packs at each swap."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from rlrollout.model import avx2
-from rlrollout.model.lean_layers import has_onednn
+from rlrollout.model.products import Products, has_onednn
 
-_Product = Callable[[Tensor, Tensor], Tensor]
-
-_TYPICAL_ROWS = 64
 _NUMBERS_IN_A_PIECE = 1 << 22  # packing cannot overwrite, and a huge block that is freed is seldom used again
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-
-def _packing_and_product(dtype: torch.dtype, width: int) -> tuple[Callable[[Tensor], Tensor], _Product]:
-    if avx2.serves(dtype, width) and torch.backends.cpu.get_cpu_capability() == "AVX2":  # oneDNN has wider vectors
-        from rlrollout.model.avx2.product import streamed_product
-
-        return partial(torch.clone, memory_format=torch.contiguous_format), streamed_product
-    reorder, linear = torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn._linear_pointwise.default
-    return lambda weight: reorder(weight, _TYPICAL_ROWS), lambda *operands: linear(*operands, None, "none", [], "")
 
 
 def _follows(part: Tensor, before: Tensor) -> bool:
@@ -75,23 +62,22 @@ class JoinedProduct(SharedProduct):
 
 
 class PackedProduct(SharedProduct):
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+    def __init__(self, layers: Sequence[nn.Linear], products: Products) -> None:
         super().__init__(layers)
         self._rows_in_a_piece = max(128, _NUMBERS_IN_A_PIECE // layers[0].in_features // 128 * 128)
-        self._dtype = layers[0].weight.dtype
-        self._pack, self._product = _packing_and_product(self._dtype, layers[0].in_features)
+        self.dtype, self._pack = layers[0].weight.dtype, products.for_decoding
         self.load([layer.weight for layer in layers])
 
     def load(self, weights: Sequence[Tensor]) -> None:
-        whole = (torch.cat(list(weights)) if len(weights) > 1 else weights[0]).detach().to("cpu", self._dtype)
+        whole = (torch.cat(list(weights)) if len(weights) > 1 else weights[0]).detach().to("cpu", self.dtype)
         self.release()
-        self.pieces: list[Tensor] = [self._pack(piece) for piece in whole.split(self._rows_in_a_piece)]
+        self._pieces = list(map(self._pack, whole.split(self._rows_in_a_piece)))
 
     def release(self) -> None:
-        self.pieces = []
+        self._pieces = []
 
     def _whole(self, inputs: Tensor) -> Tensor:
-        parts = [self._product(inputs, piece) for piece in self.pieces]
+        parts = [piece(inputs) for piece in self._pieces]
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
@@ -99,18 +85,14 @@ class PackedLinear(nn.Module):
     def __init__(self, product: PackedProduct, place: int, bias: Tensor | None) -> None:
         super().__init__()
         self._shared, self._place, self.bias = product, place, bias
-
-    @property
-    def weight(self) -> Tensor:
-        """Only the first piece: `peft` reads its type."""
-        return self._shared.pieces[0]
+        self.weight = torch.empty(0, dtype=product.dtype)  # `peft` reads its type
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self._shared.outputs(self._place, inputs)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
 
-def pack_linear_layers(module: nn.Module) -> dict[tuple[str, ...], PackedProduct]:
+def pack_linear_layers(module: nn.Module, products: Products) -> dict[tuple[str, ...], PackedProduct]:
     """Swaps the layers in place where that is faster, and returns the products by the names of their weights."""
     sample = next(module.parameters())
     if not (sample.is_cpu and has_onednn(sample.dtype)):
@@ -118,7 +100,7 @@ def pack_linear_layers(module: nn.Module) -> dict[tuple[str, ...], PackedProduct
     packed = {}
     for names in list(_families(module)):
         plain: list[Any] = [module.get_submodule(name) for name in names]
-        product = packed[tuple(f"{name}.weight" for name in names)] = PackedProduct(plain)
+        product = packed[tuple(f"{name}.weight" for name in names)] = PackedProduct(plain, products)
         for place, (name, layer) in enumerate(zip(names, plain, strict=True)):
             module.set_submodule(name, PackedLinear(product, place, layer.bias))
             layer.weight = None  # now, since the layer itself waits for the garbage collector

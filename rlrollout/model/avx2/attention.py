@@ -81,7 +81,7 @@ class _Mixture(_AlongPaths):
                 for total, part in zip(self._sums, value, strict=False):
                     self._add_product(total, weight, part)
             for total, address in zip(self._sums, self._parts(self._by_head, row), strict=False):
-                self._store_vector(total, address)
+                self._store(self._code.load(total), address)
 
 
 @cache

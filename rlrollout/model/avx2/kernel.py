@@ -13,7 +13,7 @@ from torch import Tensor
 from rlrollout.model.avx2 import LANES
 
 INTEGER, _FLAG, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
-VECTOR = ir.VectorType(_FLOAT, LANES)
+VECTOR, PAIRS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_FLAG, LANES)  # a pair is two 16-bit integers
 _OPENMP = ctypes.CDLL(None)  # importing PyTorch has loaded it
 
 
@@ -73,14 +73,19 @@ class Kernel:
     def _integer(self, tensor: Any, index: Any) -> Any:
         return self._code.load(self._code.gep(self._code.bitcast(tensor, INTEGER.as_pointer()), [index]))
 
-    def _store_vector(self, total: Any, address: Any) -> None:
-        self._code.store(self._code.load(total), self._code.bitcast(address, VECTOR.as_pointer()), align=4)
+    def _store(self, vector: Any, address: Any) -> None:
+        self._code.store(vector, self._code.bitcast(address, vector.type.as_pointer()), align=4)
 
     def _lesser(self, one: Any, other: Any) -> Any:
         return self._call("llvm.smin.i64", INTEGER, one, other)
 
     def _cell(self, matrix: Any, row: Any, width: Any, column: Any) -> Any:
         return self._code.gep(matrix, [self._code.add(self._code.mul(row, width), column)])
+
+    def _in_panels(self, matrix: Any, panel: int, width: Any, row: Any, column: Any) -> Any:
+        """A cell of a matrix that is laid out as [panels, columns, rows in a panel]."""
+        code, size = self._code, INTEGER(panel)
+        return self._cell(matrix, code.add(code.mul(code.udiv(row, size), width), column), size, code.urem(row, size))
 
     def _vector(self, address: Any) -> Any:
         return self._code.load(self._code.bitcast(address, VECTOR.as_pointer()), align=4)
