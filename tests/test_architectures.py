@@ -95,6 +95,7 @@ def test_the_lean_rotary_is_the_one_that_runs(kind, tmp_path):
 
 def test_recomputing_attention_for_long_contexts_gives_the_same(model_folder, monkeypatch):
     monkeypatch.setattr(attention, "_MOST_KEPT", 0)
+    monkeypatch.setattr(attention, "prefers_fused_kernel", lambda query: False)
     check_against_plain(model_folder)
 
 

@@ -35,7 +35,19 @@ def reuse_freed_memory() -> None:
     libc.mallopt(_ARENA_MAX, 1)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
-    # This grows the heap's address range only. A page is taken when it is first used.
+    _reserve_huge_pages(libc)
+
+
+def give_back_freed_memory() -> None:
+    """When a run ends, and its process may go on to other work."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(ctypes.c_size_t(0))
+        _reserve_huge_pages(libc)
+
+
+def _reserve_huge_pages(libc: ctypes.CDLL) -> None:
+    """This grows the heap's address range only. A page is taken when it is first used."""
     size = min(_MOST_RESERVED, psutil.virtual_memory().available // 2)
     libc.malloc.restype = ctypes.c_void_p
     if start := libc.malloc(ctypes.c_size_t(size)):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
 from rlrollout.model import kernels
@@ -18,6 +18,10 @@ ATTENTION_NAME = "rlrollout_tree"
 AnyLayout = Layout | PairLayout | PathLayout
 
 _MOST_KEPT = 640  # numbers for each head of each token; past this, the backward pass recomputes them
+_keeping_fused_outputs = partial(
+    create_selective_checkpoint_contexts, [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
+)
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class KeyValueStore(Protocol):
@@ -68,10 +72,13 @@ def _attend_in_tiles(
     if torch.is_inference_mode_enabled() and kernels.available(query.device):
         from rlrollout.model.kernels.attention import attend_in_place as attend
     attend = partial(attend, scale=scale, softcap=softcap)
-    scores = 0 if softcap is None and prefers_fused_kernel(query) else heads * layout.pairs
-    gathered = 2 * width * sum(len(gather.keys) for gather in gathers)
-    if torch.is_grad_enabled() and scores + gathered > _MOST_KEPT * heads * len(layout.tokens):
-        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+    if torch.is_grad_enabled():
+        fused = softcap is None and prefers_fused_kernel(query)
+        kept = 2 * width * sum(len(gather.keys) for gather in gathers) + (0 if fused else heads * layout.pairs)
+        if fused and query.is_cpu:  # the backward pass only gathers the kernel's inputs again
+            attend = partial(_recomputed, attend, context_fn=_keeping_fused_outputs)
+        elif kept > _MOST_KEPT * heads * len(layout.tokens):
+            attend = partial(_recomputed, attend)
     outputs = [attend(query, key, value, gather) for gather in gathers]
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return joined.index_select(0, output_rows).view(1, -1, heads, width)

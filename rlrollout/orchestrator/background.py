@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from rlrollout.errors import RunError, describe
-from rlrollout.model.allocator import reuse_freed_memory
+from rlrollout.model.allocator import give_back_freed_memory, reuse_freed_memory
 
 
 class Background:
@@ -28,6 +28,7 @@ class Background:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
+        give_back_freed_memory()
 
 
 class DaemonThread:
