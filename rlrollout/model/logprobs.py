@@ -107,8 +107,7 @@ class _TokenLogprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros(targets.shape, device=hidden.device)
         normaliser = torch.full_like(chosen[:, :1], -torch.inf)
-        slow_products = hidden.is_cpu and hidden.dtype == torch.float32
-        keeps = ctx.needs_input_grad[0] and slow_products and len(hidden) * len(weight) <= _MOST_KEPT
+        keeps = ctx.needs_input_grad[0] and product.is_slow(hidden) and len(hidden) * len(weight) <= _MOST_KEPT
         ctx.kept, scratch = [], hidden.new_empty(len(hidden) * width if keeps else 0)
         for rows, raw, columns in _blocks(hidden, weight, targets, product, width):
             if keeps:

@@ -54,6 +54,10 @@ class Products:
         else:
             total.addmm_(inputs, weight.T)
 
+    def is_slow(self, inputs: Tensor) -> bool:
+        """Whether a result is worth its memory, to save computing it again."""
+        return inputs.is_cpu and inputs.dtype == torch.float32
+
     def for_decoding(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         """The product by a copy of `weight` that is laid out for a few rows. It needs `has_onednn`."""
         if _ours_are_faster(weight):
@@ -84,6 +88,9 @@ class RoundedProducts(Products):
             integer_product(inputs, pack(weight), total)
         else:
             super().add(total, inputs, weight)
+
+    def is_slow(self, inputs: Tensor) -> bool:
+        return False
 
     def for_decoding(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         from rlrollout.model.avx2.integer_product import integer_product, pack

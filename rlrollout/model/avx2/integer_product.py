@@ -1,5 +1,6 @@
 """A matrix product of 16-bit integers, of which AVX2 multiplies twice as many at once as of floats."""
 
+import math
 from functools import cache
 from itertools import product
 from typing import Any
@@ -17,6 +18,7 @@ _ROWS, COLUMNS = 6, 2 * LANES  # a tile's 12 sums and its operands fill the 16 v
 _HEIGHTS = (_ROWS, 2, 1)
 _ROWS_IN_A_BLOCK = 128 * _ROWS  # each panel of weights goes through them, so they should stay in a cache
 _SHARES_FOR_A_THREAD, _PAIRS_AT_ONCE = 4, 2
+_SPARE_NUMBERS = 128  # glibc puts an aligned block only in a hole that is a little larger
 
 
 def pack(weight: Tensor) -> Quantised:
@@ -28,7 +30,7 @@ def integer_product(inputs: Tensor, weight: Quantised, total: Tensor | None = No
     """inputs @ weight.T, added to `total` if that is given."""
     left, columns = quantise(inputs.flatten(0, -2), _ROWS), weight.scales.numel()
     pairs, shape = left.pairs.shape[1], (*inputs.shape[:-1], columns)
-    outputs = inputs.new_empty(shape) if total is None else total
+    outputs = inputs.new_empty(math.prod(shape) + _SPARE_NUMBERS).resize_(shape) if total is None else total
     assert weight.pairs.shape == (columns / COLUMNS, pairs, COLUMNS) and outputs.shape == shape
     assert outputs.is_cpu and outputs.is_contiguous() and outputs.dtype == torch.float32
     share = -(-columns // (torch.get_num_threads() * _SHARES_FOR_A_THREAD * COLUMNS)) * COLUMNS
