@@ -10,6 +10,7 @@ BENCHMARKS = [
     "step",
     "shapes",
     "race",
+    "precision",
     "gpu",
     "learning",
     "wire",

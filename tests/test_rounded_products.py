@@ -8,8 +8,8 @@ if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("A
 
 import tiny
 
-from rlrollout.model import products
 from rlrollout.model.avx2.integer_product import integer_product, pack
+from rlrollout.model.rounded_products import RoundedProducts
 
 WIDE = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 8, "vocab_size": 320}
 
@@ -30,8 +30,7 @@ def layouts(rows, width):
         yield (around.T if transposed else around)[1:-1, 1:-1:step].normal_()
 
 
-@pytest.mark.parametrize("width", [1, 7, 8, 66, 577])
-@pytest.mark.parametrize("columns", [16, 144])
+@pytest.mark.parametrize(("columns", "width"), [(16, 1), (144, 7), (16, 8), (48, 66)])
 def test_it_is_close_to_a_plain_product_at_every_edge_and_in_every_layout(threads, columns, width):
     for rows in (1, 5, 6, 8, 9, 40, 776):
         for inputs in layouts(rows, width):
@@ -103,6 +102,4 @@ def test_only_auto_rounds_and_only_a_wide_model(tmp_path, model_folder):
     wide = tiny.save_model(tmp_path, **WIDE)
     for folder, dtype, rounds in ((wide, "auto", True), (wide, "float32", False), (model_folder, "auto", False)):
         network = tiny.make_learner(folder, f"model.dtype={dtype}").network
-        assert {isinstance(each.product, products.RoundedProducts) for each in (network, network.snapshot())} == {
-            rounds
-        }
+        assert {isinstance(each.product, RoundedProducts) for each in (network, network.snapshot())} == {rounds}

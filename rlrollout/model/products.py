@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 from rlrollout.model import avx2
 
 _TYPICAL_DECODE_ROWS = 64
-_NARROWEST_ROUNDED_MODEL, _NARROWEST_ROUNDED_WEIGHT = 512, 64  # below these, rounding costs what it saves
+_NARROWEST_ROUNDED_MODEL = 512  # narrower ones spend too little of their time on products to gain
 
 
 @cache
@@ -67,43 +67,9 @@ class Products:
         return partial(_onednn_product, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_DECODE_ROWS))
 
 
-class RoundedProducts(Products):
-    """Float32 operands are rounded to 16-bit integers, which is a few times as precise as bfloat16.
-
-    A row's result does not depend on the other rows, so the sampler and the learner round alike.
-    """
-
-    def __call__(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        from rlrollout.model.avx2.integer_product import integer_product, pack
-
-        if not self._serves(weight):
-            return super().__call__(inputs, weight, bias)
-        outputs = integer_product(inputs, pack(weight))
-        return outputs if bias is None else outputs.add_(bias)
-
-    def add(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
-        from rlrollout.model.avx2.integer_product import integer_product, pack
-
-        if self._serves(weight) and total.is_contiguous():
-            integer_product(inputs, pack(weight), total)
-        else:
-            super().add(total, inputs, weight)
-
-    def is_slow(self, inputs: Tensor) -> bool:
-        return False
-
-    def for_decoding(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        from rlrollout.model.avx2.integer_product import integer_product, pack
-
-        return partial(integer_product, weight=pack(weight)) if self._serves(weight) else super().for_decoding(weight)
-
-    def _serves(self, weight: Tensor) -> bool:
-        from rlrollout.model.avx2.integer_product import COLUMNS
-
-        wide = min(weight.shape) >= _NARROWEST_ROUNDED_WEIGHT
-        return wide and len(weight) % COLUMNS == 0 and weight.dtype == torch.float32
-
-
 def choose_products(embeddings: Tensor, may_round: bool) -> Products:
-    gains = embeddings.shape[1] >= _NARROWEST_ROUNDED_MODEL and _ours_are_faster(embeddings)
-    return RoundedProducts() if may_round and gains else Products()
+    if may_round and embeddings.shape[1] >= _NARROWEST_ROUNDED_MODEL and _ours_are_faster(embeddings):
+        from rlrollout.model.rounded_products import RoundedProducts
+
+        return RoundedProducts()
+    return Products()

@@ -1,4 +1,4 @@
-"""Float32 decode kernels, which LLVM compiles in the process with no C compiler. Import one only if it `serves`."""
+"""Kernels for float32 tensors, which LLVM compiles with no C compiler. Import one only if it `serves`."""
 
 import ctypes
 import sys
