@@ -33,4 +33,4 @@ def run(scratch):
             f"log-probs differ by {(logprobs - exact_logprobs).abs().mean():.4f}, gradients by {errors[dtype]:.2%}",
         )
     share = errors["auto"] / errors["bfloat16"]
-    yield report("auto's error beside bfloat16's", f"{share:.2f}", "1 at most", share <= 1)
+    yield report("auto over bfloat16", f"{share:.2f}", "1 at most", share <= 1)

@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rlrollout.learner.packing import PackedTree, Sample
 from rlrollout.model import attention, layout, lean_layers, logprobs, pair_attention, path_attention, products
@@ -91,6 +92,23 @@ def test_the_lean_rotary_is_the_one_that_runs(kind, tmp_path):
     lean_layers._halves.cache_clear()
     tiny.sample(tiny.make_engine(learner), [[5, 6]], tokens=1)
     assert lean_layers._halves.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_attention_keeps_no_gathered_keys_and_in_a_recomputed_layer_nothing(model_folder, monkeypatch, recomputed):
+    real, keys, outputs = attention.scaled_dot_product_attention, [], []
+
+    def watched(query, key, *others, **options):
+        output = real(query, key, *others, **options)
+        keys.append(StorageWeakRef(key.untyped_storage())), outputs.append(StorageWeakRef(output.untyped_storage()))
+        return output
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    network = tiny.make_learner(model_folder).network
+    network.recompute_layers(recomputed)
+    logprobs = PackedTree([Sample(list(range(3, 200)), [196], [0.0])], network).logprobs(network, 1.0)
+    assert logprobs.requires_grad and all(key.expired() for key in keys)
+    assert {output.expired() for output in outputs} == {recomputed}
 
 
 def test_recomputing_attention_for_long_contexts_gives_the_same(model_folder, monkeypatch):

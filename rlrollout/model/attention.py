@@ -38,6 +38,7 @@ def tree_attention(
     *,
     tree_layout: AnyLayout,
     tree_store: KeyValueStore | None,
+    tree_recomputed: bool,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -55,12 +56,19 @@ def tree_attention(
         key, value = (tensor.index_select(0, tree_layout.trunk_slots) for tensor in seen)
         parts.append(_attend_in_order(query[: tree_layout.trunk_rows], key, value, scale))
     if tree_layout.batches:
-        parts.append(_attend_in_tiles(tree_layout, query, *seen, scale, sliding_window, softcap))
+        parts.append(_attend_in_tiles(tree_layout, query, *seen, scale, sliding_window, softcap, tree_recomputed))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0], None
 
 
 def _attend_in_tiles(
-    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+    layout: Layout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    in_recomputed_layer: bool,
 ) -> Tensor:
     (_, heads, width), key_heads = query.shape, key.shape[1]
     # Query heads that share a key head become further rows of one product, so keys are never repeated.
@@ -75,7 +83,7 @@ def _attend_in_tiles(
     if torch.is_grad_enabled():
         fused = softcap is None and prefers_fused_kernel(query)
         kept = 2 * width * sum(len(gather.keys) for gather in gathers) + (0 if fused else heads * layout.pairs)
-        if fused and query.is_cpu:  # the backward pass only gathers the kernel's inputs again
+        if fused and query.is_cpu and not in_recomputed_layer:  # the backward pass only gathers the inputs again
             attend = partial(_recomputed, attend, context_fn=_keeping_fused_outputs)
         elif kept > _MOST_KEPT * heads * len(layout.tokens):
             attend = partial(_recomputed, attend)
