@@ -96,14 +96,14 @@ def test_the_lean_rotary_is_the_one_that_runs(kind, tmp_path):
 
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_attention_keeps_no_gathered_keys_and_in_a_recomputed_layer_nothing(model_folder, monkeypatch, recomputed):
-    real, keys, outputs = attention.scaled_dot_product_attention, [], []
+    real, keys, outputs = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, [], []
 
-    def watched(query, key, *others, **options):
-        output = real(query, key, *others, **options)
-        keys.append(StorageWeakRef(key.untyped_storage())), outputs.append(StorageWeakRef(output.untyped_storage()))
-        return output
+    def watched(query, key, value, **options):
+        results = real(query, key, value, **options)
+        keys.append(StorageWeakRef(key.untyped_storage())), outputs.append(StorageWeakRef(results[0].untyped_storage()))
+        return results
 
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", watched)
     network = tiny.make_learner(model_folder).network
     network.recompute_layers(recomputed)
     logprobs = PackedTree([Sample(list(range(3, 200)), [196], [0.0])], network).logprobs(network, 1.0)

@@ -1,12 +1,13 @@
 """The attention function that we give to `transformers`, for sampling and training alike."""
 
 from functools import partial
+from itertools import batched, chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from rlrollout.model import kernels
@@ -18,10 +19,6 @@ ATTENTION_NAME = "rlrollout_tree"
 AnyLayout = Layout | PairLayout | PathLayout
 
 _MOST_KEPT = 640  # numbers for each head of each token; past this, the backward pass recomputes them
-_keeping_fused_outputs = partial(
-    create_selective_checkpoint_contexts, [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
-)
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class KeyValueStore(Protocol):
@@ -38,7 +35,6 @@ def tree_attention(
     *,
     tree_layout: AnyLayout,
     tree_store: KeyValueStore | None,
-    tree_recomputed: bool,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -56,19 +52,12 @@ def tree_attention(
         key, value = (tensor.index_select(0, tree_layout.trunk_slots) for tensor in seen)
         parts.append(_attend_in_order(query[: tree_layout.trunk_rows], key, value, scale))
     if tree_layout.batches:
-        parts.append(_attend_in_tiles(tree_layout, query, *seen, scale, sliding_window, softcap, tree_recomputed))
+        parts.append(_attend_in_tiles(tree_layout, query, *seen, scale, sliding_window, softcap))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0], None
 
 
 def _attend_in_tiles(
-    layout: Layout,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    in_recomputed_layer: bool,
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
     (_, heads, width), key_heads = query.shape, key.shape[1]
     # Query heads that share a key head become further rows of one product, so keys are never repeated.
@@ -76,18 +65,17 @@ def _attend_in_tiles(
     if (shape := (heads, key_heads, window)) not in layout.derived:
         layout.derived[shape] = _plan(layout, key_heads, heads // key_heads, window, query.dtype)
     gathers, output_rows = layout.derived[shape]
-    attend: Any = _attend
-    if torch.is_inference_mode_enabled() and kernels.available(query.device):
-        from rlrollout.model.kernels.attention import attend_in_place as attend
-    attend = partial(attend, scale=scale, softcap=softcap)
-    if torch.is_grad_enabled():
-        fused = softcap is None and prefers_fused_kernel(query)
+    fused = softcap is None and prefers_fused_kernel(query)
+    if fused and query.is_cpu:
+        outputs = _FusedOnCpu.apply(gathers, scale, query, key, value)
+    else:
+        attend: Any = _attend
+        if torch.is_inference_mode_enabled() and kernels.available(query.device):
+            from rlrollout.model.kernels.attention import attend_in_place as attend
         kept = 2 * width * sum(len(gather.keys) for gather in gathers) + (0 if fused else heads * layout.pairs)
-        if fused and query.is_cpu and not in_recomputed_layer:  # the backward pass only gathers the inputs again
-            attend = partial(_recomputed, attend, context_fn=_keeping_fused_outputs)
-        elif kept > _MOST_KEPT * heads * len(layout.tokens):
-            attend = partial(_recomputed, attend)
-    outputs = [attend(query, key, value, gather) for gather in gathers]
+        if torch.is_grad_enabled() and kept > _MOST_KEPT * heads * len(layout.tokens):
+            attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        outputs = [attend(query, key, value, gather, scale, softcap) for gather in gathers]
     joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return joined.index_select(0, output_rows).view(1, -1, heads, width)
 
@@ -108,6 +96,11 @@ class _Gather(NamedTuple):
     keys: Tensor
     mask: Tensor
 
+    def take(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (tiles, _, rows, keys), width = self.mask.shape, key.shape[1]
+        key, value = (tensor.index_select(0, self.keys).view(tiles, -1, keys, width) for tensor in (key, value))
+        return query.index_select(0, self.queries).view(tiles, -1, rows, width), key, value
+
 
 def _plan(
     layout: Layout, key_heads: int, group: int, window: int | None, dtype: torch.dtype
@@ -123,9 +116,7 @@ def _plan(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, gather: _Gather, scale: float, softcap: float | None) -> Tensor:
-    (tiles, _, rows, keys), width, joined_width = gather.mask.shape, key.shape[1], query.shape[1]
-    query = query.index_select(0, gather.queries).view(tiles, -1, rows, width)
-    key, value = (tensor.index_select(0, gather.keys).view(tiles, -1, keys, width) for tensor in (key, value))
+    joined_width, (query, key, value) = query.shape[1], gather.take(query, key, value)
     if softcap is None and prefers_fused_kernel(query):
         output = scaled_dot_product_attention(query, key, value, gather.mask, scale=scale)
     else:
@@ -134,6 +125,30 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, gather: _Gather, scale: f
             scores = torch.tanh(scores / softcap) * softcap
         output = scores.add_(gather.mask).softmax(-1) @ value
     return output.reshape(-1, joined_width)
+
+
+class _FusedOnCpu(torch.autograd.Function):
+    """The operators behind `scaled_dot_product_attention`, with their inputs gathered again instead of kept."""
+
+    @staticmethod
+    def forward(ctx: Any, gathers: list[_Gather], scale: float, *inputs: Tensor) -> tuple[Tensor, ...]:
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        results = [attend(*gather.take(*inputs), attn_mask=gather.mask, scale=scale) for gather in gathers]
+        ctx.save_for_backward(*inputs, *chain(*results))
+        ctx.gathers, ctx.scale = gathers, scale
+        return tuple(output.reshape(-1, inputs[0].shape[1]) for output, _ in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        differentiate = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        query, key, value, *results = ctx.saved_tensors
+        totals = [torch.zeros_like(each) for each in (query, key, value)]
+        for gather, upstream, (output, normaliser) in zip(ctx.gathers, gradients, batched(results, 2), strict=True):
+            operands = upstream.reshape_as(output), *gather.take(query, key, value), output, normaliser
+            parts = differentiate(*operands, 0.0, False, attn_mask=gather.mask, scale=ctx.scale)
+            for total, rows, part in zip(totals, (gather.queries, gather.keys, gather.keys), parts, strict=True):
+                total.index_add_(0, rows, part.reshape(len(rows), -1))
+        return None, None, *totals
 
 
 def prefers_fused_kernel(query: Tensor) -> bool:

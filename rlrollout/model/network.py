@@ -26,7 +26,6 @@ class Network:
         self.module = module.eval()  # dropout would make the learner disagree with the sampler
         self.device: torch.device = module.device
         self.softcap: float | None = getattr(module.config, "final_logit_softcapping", None)
-        self._recomputes = False
         self.tile_tokens = 64 if self.device.type == "cpu" else 256
         unusual = ("attn_logit_softcapping", "sliding_window")
         self._has_trunks = self.device.type == "cpu" and not any(getattr(module.config, key, None) for key in unusual)
@@ -56,7 +55,6 @@ class Network:
             use_cache=False,
             tree_layout=layout,
             tree_store=store,
-            tree_recomputed=self._recomputes,
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -67,7 +65,6 @@ class Network:
 
     def recompute_layers(self, wanted: bool) -> None:
         """Whether the backward pass runs each layer again, instead of keeping its activations."""
-        self._recomputes = wanted
         for layer in self.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 # Only the layer's own flag, so that the dropout inside it stays off.
