@@ -25,15 +25,15 @@ class Quantised(NamedTuple):
 
 
 def quantise(matrix: Tensor, panel: int) -> Quantised:
+    """Rows shorter than 1e-15 lose precision, and those longer than 1e19 are not finite."""
     assert matrix.is_cpu and matrix.dtype == torch.float32
     transposed = matrix.stride(0) == 1 and len(matrix) % LANES == 0
     if not transposed and (matrix.stride(1) != 1 or matrix.shape[1] % LANES):
         matrix = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % LANES)).contiguous()
     (rows, width), unit = matrix.shape, math.lcm(panel, LANES)
-    pairs, share = -(-width // LANES) * LANES // 2, max(1, -(-rows // (torch.get_num_threads() * unit))) * unit
-    quantised = Quantised(
-        matrix.new_empty((-(-rows // panel), pairs, panel), dtype=torch.int32), matrix.new_empty(rows)
-    )
+    panels, pairs = math.ceil(rows / panel), math.ceil(width / LANES) * LANES // 2
+    share = max(1, math.ceil(rows / (torch.get_num_threads() * unit))) * unit
+    quantised = Quantised(matrix.new_empty((panels, pairs, panel), dtype=torch.int32), matrix.new_empty(rows))
     kernel = _kernel(_Columns if transposed else _Rows, panel)
     kernel([matrix, *quantised], [rows, width, matrix.stride(int(transposed)), pairs, share])
     return quantised
@@ -44,7 +44,7 @@ class _Quantiser(Kernel):
         super().__init__(tensors=3, numbers=5)
         self._panel, (self._matrix, self._pairs, self._scales) = panel, self._tensors
         rows, self._width, self._stride, self._pair_count, share = self._numbers
-        self._sums = [self._code.alloca(VECTOR) for _ in range(2)]
+        self._squares = self._code.alloca(VECTOR)
         with self._shared_out(rows, share) as first:
             self._body(first, self._lesser(self._code.add(first, share), rows))
 
@@ -63,7 +63,7 @@ class _Quantiser(Kernel):
 
 class _Rows(_Quantiser):
     def _body(self, first: Any, end: Any) -> None:
-        code, total, half = self._code, self._sums[0], LANES // 2
+        code, total, half = self._code, self._squares, LANES // 2
         with self._loop(first, end, INTEGER(1)) as row:
             code.store(VECTOR([_LEAST_SQUARE] * LANES), total)
             with self._loop(INTEGER(0), self._width, INTEGER(LANES)) as place:
@@ -85,7 +85,7 @@ class _Columns(_Quantiser):
     """Of a transposed matrix, whose rows lie across the lines of its memory."""
 
     def _body(self, first: Any, end: Any) -> None:
-        code, total, lanes = self._code, self._sums[0], INTEGER(LANES)
+        code, total, lanes = self._code, self._squares, INTEGER(LANES)
         with self._loop(first, end, lanes) as row:
             self._store(VECTOR([_LEAST_SQUARE] * LANES), code.gep(self._scales, [row]))
         with self._loop(INTEGER(0), self._width, INTEGER(1)) as line, self._loop(first, end, lanes) as row:
