@@ -21,7 +21,7 @@ def logprobs_and_gradient(path, dtype, group):
 
 def run(scratch):
     USUAL.write(scratch, 1)
-    with rlrollout.Run(path := scratch / "config.yaml") as sampler:
+    with rlrollout.Run(path := scratch / "config.yaml", [f"run.dir={scratch / 'run'}"]) as sampler:
         episodes = sampler.rollout(read_lines(scratch / "tasks.jsonl")[:1], samples=USUAL.size)
     group, errors = Group(0, Task("task", "prompt"), episodes), {}
     exact_logprobs, exact_gradient = logprobs_and_gradient(path, "float32", group)
